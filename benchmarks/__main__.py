@@ -1,0 +1,26 @@
+"""Runs the suites named on the command line, or all of them, each in a process of its own."""
+
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.harness import HEADER
+
+SUITES = sorted(path.stem for path in (Path(__file__).parent / "suites").glob("[a-z]*.py"))
+
+
+def main(names):
+    if unknown := [name for name in names if name not in SUITES]:
+        sys.exit(f"no suite named {unknown[0]!r}; the suites are {', '.join(SUITES)}")
+    if len(names) != 1:
+        for name in names or SUITES:
+            subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
+        return
+    print(f"\n### {names[0]}\n\n{HEADER}", flush=True)
+    for row in import_module(f"benchmarks.suites.{names[0]}").rows():
+        print(row.markdown(), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,49 @@
+"""Rate limiting that is right with nothing configured."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tidegate.core.decision import Decision
+from tidegate.core.events import observe
+from tidegate.core.limiter import Limiter, ahit_all, hit_all
+from tidegate.errors import ConfigError, RateLimitExceeded, StoreError
+from tidegate.stores.base import Store
+from tidegate.stores.registry import open_store
+
+__all__ = [
+    "ConcurrencyLimiter",
+    "ConfigError",
+    "Decision",
+    "Limiter",
+    "LoginGuard",
+    "RateLimitExceeded",
+    "Rule",
+    "Store",
+    "StoreError",
+    "ahit_all",
+    "client_ip",
+    "header",
+    "hit_all",
+    "observe",
+    "open_store",
+]
+
+if TYPE_CHECKING:
+    from tidegate.core.concurrency import ConcurrencyLimiter
+    from tidegate.core.login import LoginGuard
+    from tidegate.web import Rule, client_ip, header
+else:
+    # Loaded on first use, which keeps the import quick for programs that need only a limiter.
+    _HOMES = {
+        "ConcurrencyLimiter": "tidegate.core.concurrency",
+        "LoginGuard": "tidegate.core.login",
+        "Rule": "tidegate.web",
+        "client_ip": "tidegate.web",
+        "header": "tidegate.web",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tidegate' has no attribute {name!r}")
+        found = globals()[name] = getattr(import_module(_HOMES[name]), name)
+        return found

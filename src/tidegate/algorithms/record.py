@@ -1,0 +1,170 @@
+"""The record a store keeps for one key: all of its slots, in format 1.
+
+    record = "" | slot | "1+" { length (4 bytes) slot }
+    slot   = "1" kind seconds "/" limit [ "/" burst ] ":" integers      a meter's usage
+           | "1!" name ":" expiry (8 bytes) weight (1 byte) body        a mark
+
+A mark is anything else that lasts until a time: a block, the end of a queue, leases.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from struct import Struct
+
+from tidegate.algorithms.buckets import LeakyBucket, TokenBucket
+from tidegate.algorithms.log import SlidingLog
+from tidegate.algorithms.meter import FORMAT, HORIZON, SECOND, Meter
+from tidegate.algorithms.windows import CalendarWindow, FixedWindow, SlidingWindow
+from tidegate.errors import NewerFormatError
+
+Slots = dict[bytes, bytes]
+"""A record's slots, by family."""
+
+MARK = FORMAT + b"!"
+BLOCK = MARK + b"block"
+QUEUE = MARK + b"queue"
+
+# Weights order what a full store forgets. Partly used allowances lie between these two.
+EXPIRED = 0
+LIMITED = 30
+BLOCKED = 31
+
+_SEVERAL = FORMAT + b"+"
+_LENGTH = Struct("<I")
+_MARK_HEAD = Struct("<QB")
+_LABEL = re.compile(rb"1([a-z])(\d{1,9})(?:\.(\d{1,6}))?/(\d{1,15})(?:/(\d{1,15}))?")
+_LONGEST_LABEL = 64
+_KINDS: tuple[type[Meter], ...] = (
+    TokenBucket,
+    LeakyBucket,
+    FixedWindow,
+    CalendarWindow,
+    SlidingWindow,
+    SlidingLog,
+)
+
+
+def load(record: bytes, now: int) -> Slots:
+    """Return the slots that still count. Damaged ones are left out, which heals them."""
+    slots = {}
+    for slot in _split(record):
+        family, expires, _ = _identify(slot)
+        if now < expires < now + HORIZON:
+            slots[family] = slot
+    return slots
+
+
+def dump(slots: Slots) -> bytes:
+    record = b""
+    several = False
+    for slot in slots.values():
+        if not record:
+            record = slot
+        elif slot:
+            if not several:
+                record = _SEVERAL + _LENGTH.pack(len(record)) + record
+                several = True
+            record += _LENGTH.pack(len(slot)) + slot
+    return record
+
+
+def expiry(record: bytes) -> int:
+    """Return the time from which a store may forget `record`."""
+    latest = 0
+    for slot in _split(record):
+        expires = _identify(slot)[1]
+        if expires > latest:
+            latest = expires
+    return latest
+
+
+def weight(record: bytes, now: int) -> int:
+    """Rank how much harm forgetting `record` would do, from EXPIRED to BLOCKED."""
+    heaviest = EXPIRED
+    for slot in _split(record):
+        family, expires, meter = _identify(slot)
+        if not now < expires < now + HORIZON:
+            continue
+        if meter is None:
+            rank = min(slot[len(family) + _MARK_HEAD.size], BLOCKED)
+        elif left := meter.status(slot, now)[0]:
+            rank = 1 + (meter.capacity - left) * (LIMITED - 1) // meter.capacity
+        else:
+            rank = LIMITED
+        if rank > heaviest:
+            heaviest = rank
+    return heaviest
+
+
+def mark(family: bytes, expires: int, weight: int, body: bytes = b"") -> bytes:
+    """Make a mark. Its `family` is MARK followed by a short name."""
+    return family + b":" + _MARK_HEAD.pack(expires, weight) + body
+
+
+def read_mark(slots: Slots, family: bytes) -> tuple[int, bytes]:
+    """Return a mark's expiry and body, or 0 and nothing."""
+    slot = slots.get(family)
+    if not slot:
+        return 0, b""
+    start = len(family) + 1
+    return _MARK_HEAD.unpack_from(slot, start)[0], slot[start + _MARK_HEAD.size :]
+
+
+def slot_for(meter: Meter, slots: Slots, now: int) -> bytes:
+    """Return `meter`'s slot, carrying over usage that was counted under other numbers."""
+    slot = slots.get(meter.family, b"")
+    if not slot or slot[: len(meter.label)] == meter.label:
+        return slot
+    writer = meter_of(slot)
+    assert writer is not None
+    return meter.adopt(writer, slot, now)
+
+
+def meter_of(slot: bytes) -> Meter | None:
+    """Return the meter that wrote `slot`, or None for a mark."""
+    return _identify(slot)[2]
+
+
+def _split(record: bytes) -> list[bytes]:
+    if record[:2] != _SEVERAL:
+        if b"2" <= record[:1] <= b"9":
+            raise NewerFormatError(
+                f"a stored record has format {record[:1].decode()}, and this release of Tidegate "
+                f"reads format {FORMAT.decode()}: upgrade Tidegate here, or use another store"
+            )
+        return [record] if record else []
+    slots = []
+    start = len(_SEVERAL) + _LENGTH.size
+    while start < len(record):
+        end = start + _LENGTH.unpack_from(record, start - _LENGTH.size)[0]
+        slots.append(record[start:end])
+        start = end + _LENGTH.size
+    return slots
+
+
+def _identify(slot: bytes) -> tuple[bytes, int, Meter | None]:
+    """Return a slot's family, expiry and meter. A damaged slot counts as long expired."""
+    head = slot[:_LONGEST_LABEL].partition(b":")[0]
+    meter = _meter_named(head)
+    if meter is not None:
+        return meter.family, meter.expires(slot) if meter.wrote(slot) else 0, meter
+    if head[:2] == MARK and len(slot) > len(head) + _MARK_HEAD.size:
+        return head, _MARK_HEAD.unpack_from(slot, len(head) + 1)[0], None
+    return head, 0, None
+
+
+@lru_cache(maxsize=4096)
+def _meter_named(head: bytes) -> Meter | None:
+    match = _LABEL.fullmatch(head)
+    if match is None:
+        return None
+    kind, seconds, fraction, limit, burst = match.groups(b"")
+    period = int(seconds) * SECOND + int(fraction.ljust(6, b"0"))
+    for algorithm in _KINDS:
+        if algorithm.kind == kind and period:
+            meter = algorithm(int(limit), period, int(burst or limit))
+            honest = meter.label == head + b":" and (not burst or algorithm is TokenBucket)
+            return meter if honest else None
+    return None

@@ -1,0 +1,1 @@
+"""One pacing policy, and one thin module for each HTTP client."""

@@ -1,0 +1,1 @@
+"""Rates, decisions and the objects that users call."""

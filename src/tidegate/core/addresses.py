@@ -1,0 +1,77 @@
+"""Client addresses in any spelling, and the key that each is counted under."""
+
+from __future__ import annotations
+
+from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
+
+from tidegate.errors import ConfigError
+
+UNKNOWN = "unknown"
+"""The one key that all requests without a usable address share."""
+
+DEFAULT_IPV6_PREFIX = 56
+LOOPBACK = ("127.0.0.0/8", "::1/128")
+PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")
+
+_LONGEST = 80
+_IPV6_LOOPBACK = bytes(15) + b"\1"
+# IPv4-mapped and NAT64 addresses end in the IPv4 address. Grouped as IPv6, they would be one client.
+_IPV4_CARRIERS = (bytes(10) + b"\xff\xff", b"\x00\x64\xff\x9b" + bytes(8))
+_6TO4 = b"\x20\x02"
+
+
+def parse_address(text: str) -> bytes | None:
+    """Return the 4 or 16 bytes of an address, without its port, brackets or zone, or None."""
+    if len(text) > _LONGEST:
+        return None
+    try:
+        if ":" not in text:
+            return inet_pton(AF_INET, text)
+        port = ""
+        if text[0] == "[":
+            text, bracket, port = text[1:].partition("]")
+            if not bracket:
+                return None
+        elif text.count(":") == 1:
+            text, _, port = text.partition(":")
+            return inet_pton(AF_INET, text) if _is_port(port) else None
+        if port and not (port[0] == ":" and _is_port(port[1:])):
+            return None
+        packed = inet_pton(AF_INET6, text.partition("%")[0])
+    except (OSError, ValueError):
+        return None
+    if packed[:12] in _IPV4_CARRIERS:
+        return packed[12:]
+    return packed[2:6] if packed[:2] == _6TO4 else packed
+
+
+def group_address(packed: bytes | None, ipv6_prefix: int = DEFAULT_IPV6_PREFIX) -> str:
+    """Return an address's key: "192.0.2.1", "2001:db8::/56" or "unknown"."""
+    if packed is None:
+        return UNKNOWN
+    if len(packed) == 4:
+        return inet_ntop(AF_INET, packed)
+    if ipv6_prefix == 128 or packed == _IPV6_LOOPBACK:
+        return inet_ntop(AF_INET6, packed)
+    host_bits = 128 - ipv6_prefix
+    network = (int.from_bytes(packed) >> host_bits << host_bits).to_bytes(16)
+    return f"{inet_ntop(AF_INET6, network)}/{ipv6_prefix}"
+
+
+def address_key(text: str | None, ipv6_prefix: int = DEFAULT_IPV6_PREFIX) -> str:
+    """Return the key for an address as anyone spells it. A key is returned as it is."""
+    address, _, prefix = (text or "").strip().partition("/")
+    if prefix.isdecimal() and len(prefix) <= 3 and 0 < int(prefix) < 128:
+        ipv6_prefix = int(prefix)
+    return group_address(parse_address(address), ipv6_prefix)
+
+
+def check_ipv6_prefix(prefix: int) -> int:
+    if type(prefix) is not int or not 1 <= prefix <= 128:
+        raise ConfigError(f"ipv6_prefix must be a number from 1 to 128, such as 56, not {prefix!r}")
+    return prefix
+
+
+def _is_port(text: str) -> bool:
+    # RFC 7239 lets a proxy hide a port behind a name that starts with an underscore.
+    return text.isdecimal() or text[:1] == "_"

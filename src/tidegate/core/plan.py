@@ -1,0 +1,30 @@
+"""A limiter's settings at one rate, worked out once."""
+
+from __future__ import annotations
+
+from tidegate.algorithms.admission import Terms
+from tidegate.core.backend import Backend
+from tidegate.core.rates import Rate
+from tidegate.stores.base import Shortcut
+
+
+def _no_shortcut(key: str, cost: int) -> None:
+    return None
+
+
+class Plan(Terms):
+    __slots__ = ("backend", "plain", "rates", "shortcut", "shortcut_cost")
+
+    def __init__(
+        self, name: str, rates: tuple[Rate, ...], backend: Backend, block: int, shadow: bool
+    ) -> None:
+        super().__init__(name, tuple(rate.meter for rate in rates), block, shadow)
+        self.rates = rates
+        self.backend = backend
+        backend.store.check(self)
+        shortcut = backend.store.shortcut(name, self.meters[0]) if len(rates) == 1 else None
+        self.shortcut: Shortcut = shortcut or _no_shortcut
+        self.shortcut_cost = self.capacity if shortcut else 0
+        """The largest cost that `shortcut` takes."""
+        self.plain = not block and not shadow
+        """Whether a refusal by `shortcut` is the whole answer."""

@@ -1,0 +1,207 @@
+"""Reading rates such as "100/minute", and durations such as "1h"."""
+
+from __future__ import annotations
+
+import math
+import re
+from datetime import timedelta
+from typing import NamedTuple
+
+from tidegate.algorithms.buckets import MAX_LEVEL, LeakyBucket, TokenBucket
+from tidegate.algorithms.log import MAX_LOG, SlidingLog
+from tidegate.algorithms.meter import MAX_COUNT, MAX_SPAN, SECOND, YEAR, Meter
+from tidegate.algorithms.windows import CalendarWindow, FixedWindow, SlidingWindow
+from tidegate.errors import ConfigError
+
+Duration = str | float | timedelta
+
+ALGORITHMS: dict[str, type[Meter]] = {
+    "token-bucket": TokenBucket,
+    "fixed-window": FixedWindow,
+    "sliding-window": SlidingWindow,
+    "sliding-log": SlidingLog,
+    "leaky-bucket": LeakyBucket,
+}
+
+_LONGEST_TEXT = 1000
+_SHORTEST_PERIOD = SECOND // 1000
+_LONGEST_PERIOD = 10 * YEAR
+_MONTHS = ("mo", "mos", "mon", "mth", "mths", "month", "months")
+_UNITS = {
+    spelling: microseconds
+    for spellings, microseconds in (
+        ("ms msec msecs milli millis millisecond milliseconds", SECOND // 1000),
+        ("s sec secs second seconds", SECOND),
+        ("m min mins minute minutes", 60 * SECOND),
+        ("h hr hrs hour hours", 3600 * SECOND),
+        ("d day days", 86_400 * SECOND),
+        ("w wk wks week weeks", 7 * 86_400 * SECOND),
+        ("y yr yrs year years", YEAR),
+    )
+    for spelling in spellings.split()
+}
+_UNIT_NAMES = "ms, second, minute, hour, day, week, month or year"
+
+# Every pattern sees text whose white space is single spaces, so none can backtrack far.
+_COUNT = r"[0-9]{1,3}(?:[,_][0-9]{3})+|[0-9]+"
+_AMOUNT = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
+_SEPARATOR = re.compile(r"[;|]|(?<![0-9]),|,(?![0-9])")
+_RATE = re.compile(rf"({_COUNT}) ?(?:/|per) ?({_AMOUNT})? ?([a-z]+)\.?(?: (.*))?")
+_BURST = re.compile(rf"burst ?[=:]? ?({_COUNT})(?: |$)")
+_SPAN = re.compile(rf"({_AMOUNT}) ?([a-z]+) ?")
+
+
+class Rate(NamedTuple):
+    """One rate. `period` is in seconds, and a calendar month counts as 30 days there."""
+
+    limit: int
+    period: float
+    burst: int
+    algorithm: str
+    text: str
+    meter: Meter
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def parse_rates(text: str, algorithm: str = "token-bucket") -> tuple[Rate, ...]:
+    """Read one rate, or several joined by `;`. `algorithm` applies to those that name none."""
+    default = _algorithm_named(algorithm)
+    if not isinstance(text, str):
+        raise ConfigError(f"a rate is text such as '100/minute', not {text!r}")
+    parts = [part.strip() for part in _SEPARATOR.split(_normalise(text, "rate"))]
+    rates: dict[bytes, Rate] = {}
+    for part in filter(None, parts):
+        rate = _parse_rate(part, default)
+        rates[rate.meter.family] = _tighter(rates.get(rate.meter.family, rate), rate)
+    if not rates:
+        raise ConfigError("the rate is empty; write one such as '100/minute'")
+    return tuple(rates.values())
+
+
+def parse_duration(value: Duration, what: str = "duration", *, zero: bool = False) -> int:
+    """Return a duration in microseconds. `what` names it in errors, and `zero` allows 0."""
+    if isinstance(value, timedelta):
+        length = value // timedelta(microseconds=1)
+    elif isinstance(value, str):
+        length = _parse_span(_normalise(value, what), what)
+    elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf:
+        length = round(min(max(value, -1), MAX_SPAN) * SECOND)
+    else:
+        raise ConfigError(f"{what} must be text such as '1h', seconds or a timedelta: {value!r}")
+    if not (0 if zero else 1) <= length <= MAX_SPAN:
+        least = "0" if zero else "more than 0"
+        raise ConfigError(f"{what} must be from {least} to 30 years, not {value!r}")
+    return length
+
+
+def _normalise(text: str, what: str) -> str:
+    if len(text) > _LONGEST_TEXT:
+        raise ConfigError(f"{what} is longer than {_LONGEST_TEXT} characters")
+    return " ".join(text.lower().split())
+
+
+def _algorithm_named(name: str) -> str:
+    canonical = re.sub(r"[\s_-]+", "-", name.strip().lower()) if isinstance(name, str) else ""
+    if canonical not in ALGORITHMS:
+        raise ConfigError(f"unknown algorithm {name!r}; use one of {', '.join(ALGORITHMS)}")
+    return canonical
+
+
+def _scale(amount: str, unit: int) -> int:
+    whole, _, fraction = amount.partition(".")
+    scaled: int = int(whole + fraction) * unit // 10 ** len(fraction)
+    return scaled
+
+
+def _count(text: str) -> int:
+    return int(text.replace(",", ""))
+
+
+def _parse_span(text: str, what: str) -> int:
+    if re.fullmatch(_AMOUNT, text):
+        return _scale(text, SECOND)
+    if text in _UNITS:
+        return _UNITS[text]
+    length = position = 0
+    while match := _SPAN.match(text, position):
+        if match[2] in _MONTHS:
+            raise ConfigError(f"{what} {text!r} is ambiguous, as months differ; write days: '30d'")
+        if match[2] not in _UNITS:
+            break
+        length += _scale(match[1], _UNITS[match[2]])
+        position = match.end()
+    if not text or position < len(text):
+        raise ConfigError(f"cannot read {what} {text!r}; write it like '30s', '15min' or '1h30m'")
+    return length
+
+
+def _parse_rate(text: str, default: str) -> Rate:
+    match = _RATE.fullmatch(text)
+    if match is None:
+        raise ConfigError(
+            f"cannot read the rate {text!r}; write a whole number and a period, like "
+            "'100/minute', '1/2s' or '10/s burst 50'"
+        )
+    count, amount, unit, rest = match.groups("")
+    if unit not in _UNITS and unit not in _MONTHS:
+        raise ConfigError(f"unknown period {unit!r} in the rate {text!r}; use {_UNIT_NAMES}")
+    limit = burst = _count(count)
+    if burst_match := _BURST.search(rest):
+        burst = _count(burst_match[1])
+        rest = rest[: burst_match.start()] + rest[burst_match.end() :]
+    try:
+        named = _algorithm_named(rest) if rest else None
+    except ConfigError as error:
+        raise ConfigError(f"in the rate {text!r}: {error}, or 'burst N'") from None
+
+    algorithm = named or default
+    meter_class = ALGORITHMS[algorithm]
+    if unit in _MONTHS:
+        if named not in (None, "fixed-window") or "." in amount:
+            raise ConfigError(
+                f"the rate {text!r} counts calendar months, which are whole and fixed windows; "
+                "write the period in days, such as '30d'"
+            )
+        algorithm, meter_class = "fixed-window", CalendarWindow
+    period = _scale(amount or "1", _UNITS.get(unit, CalendarWindow.MONTH))
+    if burst_match and (algorithm != "token-bucket" or not burst or not limit):
+        raise ConfigError(
+            f"the rate {text!r} ({algorithm}) cannot have that burst: a burst is at least 1, "
+            "and only a token-bucket rate above 0 has one"
+        )
+    if not _SHORTEST_PERIOD <= period <= _LONGEST_PERIOD:
+        raise ConfigError(f"the period of the rate {text!r} must be from 1 ms to 10 years")
+    if max(limit, burst) > MAX_COUNT:
+        raise ConfigError(f"the rate {text!r} is too large; the most is {MAX_COUNT:,}")
+    meter = meter_class(limit, period, burst)
+    _check_size(meter, text)
+    return Rate(limit, period / SECOND, burst, algorithm, text, meter)
+
+
+def _check_size(meter: Meter, text: str) -> None:
+    if isinstance(meter, SlidingLog) and meter.limit > MAX_LOG:
+        raise ConfigError(
+            f"the rate {text!r} is too large for sliding-log, which keeps at most {MAX_LOG:,} "
+            "entries; use sliding-window, or a shorter period"
+        )
+    if isinstance(meter, TokenBucket):
+        if meter.brim > MAX_SPAN * meter.drain:
+            raise ConfigError(f"the burst of {text!r} takes over 30 years to refill; lower it")
+        if meter.brim > MAX_LEVEL // 2:
+            raise ConfigError(
+                f"the rate {text!r} is too fine for a bucket to count exactly; "
+                "round the number, shorten the period, or use sliding-window"
+            )
+
+
+def _tighter(first: Rate, second: Rate) -> Rate:
+    """Rates of one algorithm and period share their usage, so only one of them can stand."""
+    for rate, other in ((first, second), (second, first)):
+        if rate.limit <= other.limit and rate.burst <= other.burst:
+            return rate
+    raise ConfigError(
+        f"the rates {first.text!r} and {second.text!r} have the same period; "
+        "write one of them over another period"
+    )

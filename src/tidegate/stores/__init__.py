@@ -1,0 +1,1 @@
+"""Atomicity, time and expiry: one module for each place that counters can live."""

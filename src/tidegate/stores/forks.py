@@ -1,0 +1,49 @@
+"""Keeps locks, files and connections from crossing a fork in a broken state."""
+
+from __future__ import annotations
+
+import os
+from threading import Lock
+from weakref import WeakSet
+
+
+class ForkSafe:
+    """Has a lock that no thread holds during a fork, and hears of the fork in the child."""
+
+    def __init__(self) -> None:
+        self.lock = Lock()
+        with _registry_lock:
+            _registry.add(self)
+
+    def after_fork(self) -> None:
+        """Drop whatever belongs to the parent. Runs in the child, with `lock` held."""
+
+
+_registry: WeakSet[ForkSafe] = WeakSet()
+_registry_lock = Lock()
+_held: list[ForkSafe] = []
+
+
+def _before() -> None:
+    _registry_lock.acquire()
+    _held.extend(_registry)
+    for owner in _held:
+        owner.lock.acquire()
+
+
+def _in_parent() -> None:
+    while _held:
+        _held.pop().lock.release()
+    _registry_lock.release()
+
+
+def _in_child() -> None:
+    try:
+        for owner in _held:
+            owner.after_fork()
+    finally:
+        _in_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,0 +1,169 @@
+"""local://: LMDB, shared by every process of one app on this host."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from itertools import islice
+from struct import Struct
+from time import monotonic
+from typing import TypeVar
+from urllib.parse import unquote
+
+import lmdb
+
+from tidegate.algorithms.meter import Meter
+from tidegate.algorithms.operations import Operation, Outcome
+from tidegate.algorithms.record import BLOCKED
+from tidegate.errors import ConfigError, StoreError
+from tidegate.stores.base import DIGEST_SIZE, Shortcut, Store, url_options
+from tidegate.stores.clock import Clock
+from tidegate.stores.local_directory import default_directory, refuse_if_foreign
+from tidegate.stores.local_files import files_at
+from tidegate.stores.sweeper import Sweeper
+
+T = TypeVar("T")
+A = TypeVar("A")
+
+# The sweeper's lap is stored with the records, so that short-lived workers still finish it.
+_LAP_KEY = b"\xff" * (DIGEST_SIZE + 1)
+_LAP = Struct(f"<{DIGEST_SIZE + 1}pB{BLOCKED + 1}I")
+_MOST_ATTEMPTS = 100
+
+
+class LocalStore(Store):
+    def __init__(self, url: str, *, clock: Clock | None, timeout: float | None) -> None:
+        super().__init__(url, clock=clock, timeout=timeout)
+        options = url_options(url, {"max_keys", "create"})
+        named = unquote(url.partition("?")[0].removeprefix("local://"))
+        if named and not os.path.isabs(named):
+            raise ConfigError(
+                f"local:// needs an absolute path, so three slashes: local:///some/dir, not {url!r}"
+            )
+        if options.get("create", "true") not in ("true", "false"):
+            raise ConfigError(f"create must be true or false, not {options['create']!r}")
+        self.path = os.path.normpath(named) if named else default_directory()
+        self.location = f"local://{self.path}"
+        refuse_if_foreign(self.path)
+        self._create = options.get("create") != "false"
+        self._sweeper = Sweeper(options)
+        self._files = files_at(self.path)
+
+    def run(self, operation: Operation[T]) -> T:
+        return self._transact(self._apply, operation)
+
+    def shortcut(self, name: str, meter: Meter) -> Shortcut:
+        files, sweeper, new_hasher = self._files, self._sweeper, self.hasher(name).copy
+        lock, time_ns = files.lock, self.clock.time_ns
+        step, label, label_size = meter.step, meter.label, len(meter.label)
+
+        def take(key: str, cost: int) -> Outcome | None:
+            hasher = new_hasher()
+            hasher.update(key.encode())
+            digest = hasher.digest()
+            with lock:
+                if monotonic() >= files.checked_until:
+                    return None
+                try:
+                    with files.env.begin(None, None, True) as txn:
+                        record = txn.get(digest)
+                        if record is None:
+                            if sweeper.countdown <= 0:
+                                return None
+                            sweeper.countdown -= 1
+                            record = b""
+                        elif record[:label_size] != label:
+                            return None
+                        now = time_ns() // 1000
+                        wait, charged = step(record, now, cost)
+                        if not wait:
+                            txn.put(digest, charged)
+                except lmdb.Error:
+                    return None
+            return wait, charged, now, record
+
+        return take
+
+    def clear(self) -> None:
+        self._transact(lambda txn, _: txn.drop(txn.env.open_db(txn=txn), delete=False), None)
+
+    def close(self) -> None:
+        with self._files.lock:
+            self._files.close()
+
+    def count(self) -> int:
+        """Return how many records are held, expired ones included."""
+        return self._transact(lambda txn, _: _count(txn), None)
+
+    def _transact(self, work: Callable[[lmdb.Transaction[bytes], A], T], argument: A) -> T:
+        files = self._files
+        try:
+            with files.lock:
+                for _ in range(_MOST_ATTEMPTS):
+                    files.ready(self._create)
+                    try:
+                        with files.env.begin(None, None, True) as txn:
+                            return work(txn, argument)
+                    except lmdb.Error as error:
+                        files.recover(error)
+                raise StoreError(f"the store in {self.path} keeps failing; delete that directory")
+        finally:
+            if files.news:
+                files.publish_news()
+            if self._sweeper.overflowed:
+                self._sweeper.report(self.location)
+
+    def _apply(self, txn: lmdb.Transaction[bytes], operation: Operation[T]) -> T:
+        now = self.clock.time_ns() // 1000
+        if self._sweeper.countdown <= 0:
+            self._sweep(txn, now)
+        digests = [self.digest(key) for key in operation.keys]
+        records = [txn.get(digest, b"") for digest in digests]
+        written, result = operation.apply(records, now)
+        for index, record in enumerate(written):
+            if record == records[index]:
+                continue
+            if not record:
+                txn.delete(digests[index])
+                continue
+            txn.put(digests[index], record)
+            if not records[index]:
+                self._sweeper.countdown -= 1
+        return result
+
+    def _sweep(self, txn: lmdb.Transaction[bytes], now: int) -> None:
+        sweeper = self._sweeper
+        lap = txn.get(_LAP_KEY, b"")
+        hand, sweeper.bar, *sweeper.seen = _LAP.unpack(lap.ljust(_LAP.size, b"\0")[: _LAP.size])
+        shelf = _Records(txn, hand)
+        sweeper.sweep(shelf, now, self._room(txn))
+        txn.put(_LAP_KEY, _LAP.pack(shelf.hand, sweeper.bar, *sweeper.seen))
+
+    def _room(self, txn: lmdb.Transaction[bytes]) -> int:
+        """Return how many more keys fit. A flood may not fill a small disk, like a container's."""
+        count, stat = _count(txn), txn.stat()
+        most = self._sweeper.max_keys
+        used = (stat["leaf_pages"] + stat["overflow_pages"]) * stat["psize"]
+        if count and self._files.disk_size:
+            most = min(most, max(count * self._files.disk_size // (2 * used), 1))
+        return most - count
+
+
+def _count(txn: lmdb.Transaction[bytes]) -> int:
+    return txn.stat()["entries"] - (txn.get(_LAP_KEY) is not None)
+
+
+class _Records:
+    def __init__(self, txn: lmdb.Transaction[bytes], hand: bytes) -> None:
+        self._txn = txn
+        self.hand = hand
+
+    def next_batch(self, size: int) -> list[tuple[bytes, bytes]]:
+        cursor = self._txn.cursor()
+        found = cursor.set_range(self.hand + b"\0")
+        batch = [item for item in islice(cursor, size if found else 0) if item[0] != _LAP_KEY]
+        self.hand = batch[-1][0] if len(batch) == size else b""
+        return batch
+
+    def discard(self, key: bytes) -> None:
+        self._txn.delete(key)

@@ -1,0 +1,115 @@
+"""memory://: a dict for each limiter, private to this process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import TypeVar
+
+from tidegate.algorithms.meter import Meter
+from tidegate.algorithms.operations import Operation, Outcome
+from tidegate.errors import ConfigError
+from tidegate.stores.base import Shortcut, Store, url_options
+from tidegate.stores.clock import Clock
+from tidegate.stores.forks import ForkSafe
+from tidegate.stores.sweeper import Sweeper
+
+T = TypeVar("T")
+_Table = dict[str | bytes, bytes]
+_Place = tuple[_Table, str | bytes]
+
+# Longer keys are kept as digests, so that bounding their number bounds the memory.
+_LONGEST_KEY = 64
+
+
+class MemoryStore(Store):
+    def __init__(self, url: str, *, clock: Clock | None, timeout: float | None) -> None:
+        super().__init__(url, clock=clock, timeout=timeout)
+        if url.partition("?")[0] != "memory://":
+            raise ConfigError("memory:// takes no host or path; write memory://?max_keys=N at most")
+        self._sweeper = Sweeper(url_options(url, {"max_keys"}))
+        self._guard = ForkSafe()
+        self._shelf = _Tables()
+
+    def run(self, operation: Operation[T]) -> T:
+        tables = self._shelf.tables
+        with self._guard.lock:
+            now = self.clock.time_ns() // 1000
+            if self._sweeper.countdown <= 0:
+                self._sweeper.sweep(self._shelf, now, self._sweeper.max_keys - self.count())
+            places = []
+            records = []
+            for name, key in operation.keys:
+                table = tables.get(name)
+                if table is None:
+                    table = tables[name] = {}
+                kept = key if len(key) <= _LONGEST_KEY else self.digest((name, key))
+                places.append((table, kept))
+                records.append(table.get(kept, b""))
+            written, result = operation.apply(records, now)
+            for index, (table, kept) in enumerate(places):
+                if written[index]:
+                    table[kept] = written[index]
+                    if not records[index]:
+                        self._sweeper.countdown -= 1
+                elif records[index]:
+                    del table[kept]
+        if self._sweeper.overflowed:
+            self._sweeper.report(self.location)
+        return result
+
+    def shortcut(self, name: str, meter: Meter) -> Shortcut:
+        with self._guard.lock:
+            table = self._shelf.tables.setdefault(name, {})
+        lock, time_ns, sweeper = self._guard.lock, self.clock.time_ns, self._sweeper
+        step, label, label_size = meter.step, meter.label, len(meter.label)
+
+        def take(key: str, cost: int) -> Outcome | None:
+            with lock:
+                record = table.get(key)
+                if record is None:
+                    if sweeper.countdown <= 0 or type(key) is not str or len(key) > _LONGEST_KEY:
+                        return None
+                    sweeper.countdown -= 1
+                    record = b""
+                elif record[:label_size] != label:
+                    return None
+                now = time_ns() // 1000
+                wait, charged = step(record, now, cost)
+                table[key] = charged
+            return wait, charged, now, record
+
+        return take
+
+    def clear(self) -> None:
+        with self._guard.lock:
+            for table in self._shelf.tables.values():
+                table.clear()
+
+    def count(self) -> int:
+        """Return how many records are held, expired ones included."""
+        return sum(map(len, self._shelf.tables.values()))
+
+
+class _Tables:
+    def __init__(self) -> None:
+        self.tables: dict[str, _Table] = {}
+        self._hand = self._lap()
+
+    def next_batch(self, size: int) -> list[tuple[_Place, bytes]]:
+        batch = list(islice(self._hand, size))
+        if len(batch) < size:
+            self._hand = self._lap()
+        return batch
+
+    def discard(self, key: _Place) -> None:
+        del key[0][key[1]]
+
+    def _lap(self) -> Iterator[tuple[_Place, bytes]]:
+        for table in list(self.tables.values()):
+            # A dict cannot be iterated while it changes, so the lap uses up a copy of the keys.
+            keys = list(reversed(table))
+            while keys:
+                key = keys.pop()
+                if key in table:
+                    yield (table, key), table[key]

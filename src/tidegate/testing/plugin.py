@@ -1,0 +1,26 @@
+"""The pytest plugin, which installing Tidegate switches on. `-p no:tidegate` switches it off."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pytest
+
+from tidegate.stores.base import Store
+from tidegate.testing.clock import FakeClock
+from tidegate.testing.isolation import fresh_store
+
+
+@pytest.fixture(autouse=True)
+def tidegate_store() -> Iterator[Store]:
+    """The empty default store that each test starts with."""
+    with fresh_store() as store:
+        yield store
+
+
+@pytest.fixture
+def tidegate_clock(tidegate_store: Store) -> Iterator[FakeClock]:
+    """A FakeClock that drives the default store."""
+    clock = FakeClock()
+    with fresh_store(clock):
+        yield clock

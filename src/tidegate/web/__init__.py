@@ -1,0 +1,1 @@
+"""The rule engine, and one thin module for each web framework."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -36,3 +38,16 @@ class RateLimitExceeded(Exception):  # noqa: N818
         if wait == float("inf"):
             return f"rate limit {name!r} can never admit this cost"
         return f"rate limit {name!r} exceeded, retry in {wait:.3f} seconds"
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import of an optional library into an error that names the extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"no module named {error.name!r}: install Tidegate with its {extra!r} extra, "
+            f"tidegate[{extra}]",
+            name=error.name,
+        ) from error

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Row(NamedTuple):
-    """One comparison, in a unit where less is better. `target` is the ratio peer / ours to reach."""
+    """One comparison, where less is better. `target` is the ratio peer / ours to reach."""
 
     path: str
     ours: float

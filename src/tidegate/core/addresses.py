@@ -15,7 +15,7 @@ PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")
 
 _LONGEST = 80
 _IPV6_LOOPBACK = bytes(15) + b"\1"
-# IPv4-mapped and NAT64 addresses end in the IPv4 address. Grouped as IPv6, they would be one client.
+# IPv4-mapped and NAT64 addresses end in an IPv4 one. Grouped as IPv6, all would be one client.
 _IPV4_CARRIERS = (bytes(10) + b"\xff\xff", b"\x00\x64\xff\x9b" + bytes(8))
 _6TO4 = b"\x20\x02"
 

@@ -10,6 +10,8 @@ from tidegate.stores.base import Store
 from tidegate.testing.clock import FakeClock
 from tidegate.testing.isolation import fresh_store
 
+pytest.register_assert_rewrite("tidegate.testing.contract")
+
 
 @pytest.fixture(autouse=True)
 def tidegate_store() -> Iterator[Store]:

@@ -1,0 +1,303 @@
+"""The cases that every exact store must pass, through both the sync and the async methods.
+
+class TestMyStore(StoreContract):
+    @pytest.fixture
+    def store_url(self):
+        return "redis://127.0.0.1:6379"
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pytest
+
+from tidegate.core.decision import Decision
+from tidegate.core.limiter import Hit, Limiter, ahit_all, hit_all
+from tidegate.core.rates import ALGORITHMS
+from tidegate.errors import RateLimitExceeded
+from tidegate.stores.base import Store
+from tidegate.stores.clock import Clock
+from tidegate.stores.registry import open_store
+from tidegate.testing.clock import FakeClock
+
+_MIDNIGHT = 1_798_761_600  # 1 January 2027
+_each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
+_each_bursting = pytest.mark.parametrize("algorithm", sorted(set(ALGORITHMS) - {"leaky-bucket"}))
+
+
+class _Driven:
+    """A limiter whose methods are called directly, or through their async twins."""
+
+    def __init__(self, limiter: Limiter, runner: asyncio.Runner | None) -> None:
+        self.limiter = limiter
+        self._runner = runner
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        runner = self._runner
+        call: Callable[..., Any] = getattr(self.limiter, f"a{method}" if runner else method)
+        return (lambda *args, **kwargs: runner.run(call(*args, **kwargs))) if runner else call
+
+    def passes(self, key: str, hits: int, **options: Any) -> int:
+        return sum(bool(self.hit(key, **options)) for _ in range(hits))
+
+
+class _Bench:
+    """One test's store, with names that no other test on the same server uses."""
+
+    def __init__(self, store: Store, runner: asyncio.Runner | None) -> None:
+        self.store = store
+        self.runner = runner
+        self._prefix = os.urandom(6).hex()
+
+    def limiter(self, rate: str, name: str = "", **options: Any) -> _Driven:
+        limiter = Limiter(self._prefix + name, rate, store=self.store, on_outage="raise", **options)
+        return _Driven(limiter, self.runner)
+
+    def advance(self, seconds: float) -> None:
+        assert isinstance(self.store.clock, FakeClock)
+        self.store.clock.advance(seconds)
+
+    def hit_all(self, *hits: Hit) -> Decision:
+        return self.runner.run(ahit_all(*hits)) if self.runner else hit_all(*hits)
+
+    def at_once(self, limiter: _Driven, key: str, hits: int) -> list[Decision]:
+        async def together() -> list[Decision]:
+            return await asyncio.gather(*(limiter.limiter.ahit(key) for _ in range(hits)))
+
+        if self.runner:
+            return self.runner.run(together())
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(limiter.limiter.hit, [key] * hits))
+
+
+class StoreContract:
+    """Subclass this and define a `store_url` fixture, or override `make_store`."""
+
+    @pytest.fixture
+    def make_store(self, store_url: str) -> Callable[[Clock | None], Store]:
+        # A long deadline, because a slow test machine is not an outage.
+        return lambda clock: open_store(store_url, clock=clock, timeout=20)
+
+    @pytest.fixture(params=["sync", "async"])
+    def bench_with(
+        self, request: pytest.FixtureRequest, make_store: Callable[[Clock | None], Store]
+    ) -> Iterator[Callable[[Clock | None], _Bench]]:
+        benches: list[_Bench] = []
+        with asyncio.Runner() as runner:
+
+            def make(clock: Clock | None) -> _Bench:
+                benches.append(
+                    _Bench(make_store(clock), runner if request.param == "async" else None)
+                )
+                return benches[-1]
+
+            yield make
+            for bench in benches:
+                runner.run(bench.store.aclose())
+                bench.store.close()
+
+    @pytest.fixture
+    def bench(self, bench_with: Callable[[Clock | None], _Bench]) -> _Bench:
+        return bench_with(FakeClock(_MIDNIGHT, idle=0))
+
+    @_each_algorithm
+    def test_racing_first_hits_admit_the_limit(self, bench: _Bench, algorithm: str) -> None:
+        decisions = bench.at_once(bench.limiter("10/min", algorithm=algorithm), "k", 30)
+        assert sum(map(bool, decisions)) == (1 if algorithm == "leaky-bucket" else 10)
+        assert not any(decision.degraded for decision in decisions)
+
+    def test_the_stores_own_clock(self, bench_with: Callable[[Clock | None], _Bench]) -> None:
+        bench = bench_with(None)
+        limiter = bench.limiter("5/day")
+        assert sum(map(bool, bench.at_once(limiter, "k", 12))) == 5
+        assert 86_400 / 5 - 60 < limiter.hit("k").retry_after <= 86_400 / 5
+        paced = bench.limiter("1/50ms", "paced")
+        assert paced.throttle("k") and paced.throttle("k", timeout=5)
+
+    @_each_algorithm
+    def test_retry_after_is_exact(self, bench: _Bench, algorithm: str) -> None:
+        limiter = bench.limiter("7/13s", algorithm=algorithm)
+        bench.advance(0.4)
+        assert limiter.hit("k", 6)
+        bench.advance(0.3)
+        refusal = limiter.hit("k", 3)
+        assert not refusal
+        bench.advance(refusal.retry_after - 0.001)
+        assert limiter.hit("k", 3).retry_after == pytest.approx(0.001)
+        bench.advance(0.001)
+        assert limiter.hit("k", 3)
+
+    @_each_algorithm
+    def test_state_lapses_when_the_allowance_is_whole(self, bench: _Bench, algorithm: str) -> None:
+        limiter = bench.limiter("3/min", algorithm=algorithm)
+        decision = limiter.hit("k", 3)
+        assert (decision.limit, decision.remaining, decision.retry_after) == (3, 0, 0)
+        bench.advance(decision.reset_after - 0.001)
+        assert limiter.peek("k").remaining < 3
+        bench.advance(0.001)
+        assert limiter.peek("k").remaining == 3
+
+    @_each_algorithm
+    def test_time_running_backwards_gives_nothing(self, bench: _Bench, algorithm: str) -> None:
+        limiter = bench.limiter("2/min", algorithm=algorithm)
+        assert limiter.hit("k", 2)
+        bench.advance(-3600)
+        assert not limiter.hit("k")
+        bench.advance(3600)
+        assert not limiter.hit("k")
+
+    def test_uneven_rates_lose_no_fraction(self, bench: _Bench) -> None:
+        limiter = bench.limiter("90/min")
+        assert limiter.hit("k", 90)
+        passed = 0
+        for _ in range(12):
+            bench.advance(0.5)
+            passed += limiter.passes("k", 2)
+        assert passed == 9
+
+    def test_large_limits_and_long_periods(self, bench: _Bench) -> None:
+        limiter = bench.limiter("49,999,991/day; 999,999,999,999/year sliding-window")
+        assert limiter.hit("k", 49_999_990).remaining == 1
+        assert limiter.hit("k", 2).retry_after == 0.001729
+        monthly = bench.limiter("2/month", "monthly")
+        assert monthly.passes("k", 3) == 2
+        assert monthly.hit("k").retry_after == 31 * 86_400
+
+    @_each_bursting
+    def test_costs(self, bench: _Bench, algorithm: str) -> None:
+        limiter = bench.limiter("10/min", algorithm=algorithm)
+        assert limiter.hit("k", 5)
+        never = limiter.hit("k", 100)
+        assert (never.allowed, never.retry_after, never.remaining) == (False, math.inf, 5)
+        assert not limiter.hit("k", 6)
+        assert limiter.peek("k", 5)
+        assert limiter.hit("k", 5)
+        assert limiter.hit("k", 0)
+        assert not limiter.hit("other", rate="0/min")
+
+    @_each_bursting
+    def test_usage_carries_over_to_another_number(self, bench: _Bench, algorithm: str) -> None:
+        limiter = bench.limiter("3/min", algorithm=algorithm)
+        assert limiter.passes("k", 4) == 3
+        assert limiter.passes("k", 4, rate="5/min") == 2
+        assert limiter.passes("k", 4, rate="3/hour") == 3
+        assert not limiter.hit("k")
+
+    def test_a_refusal_charges_no_rate(self, bench: _Bench) -> None:
+        limiter = bench.limiter("100/day; 5/second")
+        assert sum(map(bool, bench.at_once(limiter, "k", 20))) == 5
+        assert limiter.peek("k", rate="100/day").remaining == 95
+
+    def test_hit_all_charges_all_or_none(self, bench: _Bench) -> None:
+        user, site = bench.limiter("2/min", "user"), bench.limiter("10/min", "site")
+        decisions = [bench.hit_all((site.limiter, ""), (user.limiter, "a")) for _ in range(5)]
+        assert [bool(decision) for decision in decisions] == [True, True, False, False, False]
+        assert decisions[-1].name == user.limiter.name
+        last = bench.hit_all((user.limiter, "b"), (site.limiter, "", 3))
+        assert site.peek("").remaining == 5
+        user.refund(last)
+        assert (user.peek("b").remaining, site.peek("").remaining) == (2, 8)
+
+    @_each_bursting
+    def test_refund(self, bench: _Bench, algorithm: str) -> None:
+        limiter = bench.limiter("4/min", algorithm=algorithm)
+        first, second = limiter.hit("k", 2), limiter.hit("k", 2)
+        assert not limiter.hit("k")
+        limiter.refund(first)
+        limiter.refund(first)
+        assert limiter.passes("k", 3) == 2
+        bench.advance(120)
+        assert limiter.hit("k", 3)
+        limiter.refund(second)
+        assert limiter.peek("k").remaining == 1
+
+    @_each_algorithm
+    def test_adjust(self, bench: _Bench, algorithm: str) -> None:
+        limiter = bench.limiter("4/min", algorithm=algorithm)
+        limiter.adjust("k", 6)
+        limiter.adjust("k", -2)
+        assert not limiter.hit("k")
+        limiter.adjust("k", -100)
+        assert limiter.hit("k", 4)
+        assert not limiter.hit("k")
+
+    def test_blocks(self, bench: _Bench) -> None:
+        limiter = bench.limiter("1/s", block="1h")
+        assert limiter.hit("k")
+        assert limiter.peek("k").retry_after == 1
+        assert limiter.hit("k").retry_after == 3600
+        bench.advance(600)
+        assert limiter.hit("k", 0).retry_after == 3000
+        bench.advance(3000)
+        assert limiter.hit("k")
+        limiter.block("other", "10min")
+        assert limiter.hit("other").retry_after == 600
+        limiter.reset("other")
+        assert limiter.hit("other")
+
+    def test_shadow_mode_stops_nothing(self, bench: _Bench) -> None:
+        trial, real = bench.limiter("1/min", "trial", shadow=True), bench.limiter("5/min", "real")
+        decisions = [bench.hit_all((trial.limiter, "k"), (real.limiter, "k")) for _ in range(3)]
+        assert [(bool(d), d.would_refuse) for d in decisions] == [(True, False)] + [
+            (True, True)
+        ] * 2
+        assert real.peek("k").remaining == 2
+
+    def test_keys_and_names_stay_apart(self, bench: _Bench) -> None:
+        limiter = bench.limiter("1/min", "a")
+        for key in ("", "b/c", "a b\r\n🌊", "\0{x}'", "\ud800", "k" * 100_000, "k" * 100_001):
+            assert limiter.passes(key, 2) == 1
+        assert bench.limiter("1/min", "a/b").hit("c")
+
+    @_each_algorithm
+    def test_throttle_waits_as_long_as_told(self, bench: _Bench, algorithm: str) -> None:
+        limiter = bench.limiter("2/10s", algorithm=algorithm)
+        assert limiter.throttle("k", 2).waited == 0
+        wait = limiter.peek("k").retry_after
+        with pytest.raises(RateLimitExceeded):
+            limiter.throttle("k", timeout=wait - 0.001)
+        assert limiter.throttle("k", timeout=wait).waited == wait
+
+    def test_a_cancelled_wait_gives_its_place_back(
+        self, make_store: Callable[[Clock | None], Store]
+    ) -> None:
+        bench = _Bench(make_store(FakeClock(_MIDNIGHT, idle=None)), None)
+        limiter = bench.limiter("1/min").limiter
+
+        async def scenario() -> None:
+            await limiter.ahit("k")
+            waiter = asyncio.create_task(limiter.athrottle("k"))
+            while (await limiter.apeek("k")).retry_after != 120:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.1)
+            waiter.cancel()
+            await asyncio.wait([waiter])
+            assert (await limiter.apeek("k")).retry_after == 60
+            await bench.store.aclose()
+
+        asyncio.run(asyncio.wait_for(scenario(), 30))
+
+    def test_cancellation_leaves_no_reply_for_another_caller(
+        self, make_store: Callable[[Clock | None], Store]
+    ) -> None:
+        bench = _Bench(make_store(FakeClock(_MIDNIGHT)), None)
+        limiter = bench.limiter("100/day").limiter
+
+        async def scenario(first_cost: int) -> None:
+            for cost in range(first_cost, first_cost + 8):
+                doomed = asyncio.create_task(limiter.ahit("doomed"))
+                for _ in range(cost % 4):
+                    await asyncio.sleep(0)
+                doomed.cancel()
+                assert (await limiter.ahit(str(cost), cost)).remaining == 100 - cost
+            await bench.store.aclose()
+
+        # A second event loop must not be handed the first one's connections.
+        asyncio.run(scenario(1))
+        asyncio.run(scenario(11))

@@ -1,0 +1,126 @@
+"""Waiting on a limiter around any code: a decorator, and a `with` block."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from tidegate.core.decision import Decision
+from tidegate.core.rates import Duration, parse_duration
+from tidegate.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tidegate.core.limiter import Limiter
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def check_cost_option(cost: object) -> None:
+    if not callable(cost) and (not isinstance(cost, int) or isinstance(cost, bool) or cost < 0):
+        raise ConfigError(
+            f"cost must be a whole number, 0 or more, or a function that returns one, not {cost!r}"
+        )
+
+
+class Paced:
+    """Throttles on entry. It holds no state, so one object serves any number of callers."""
+
+    def __init__(
+        self,
+        limiter: Limiter,
+        key: str | Callable[..., str],
+        cost: int | Callable[..., int],
+        rate: str | None,
+        timeout: Duration | None,
+    ) -> None:
+        if not (isinstance(key, str) or callable(key)):
+            raise ConfigError(f"key must be a str or a function, not {type(key).__name__}")
+        check_cost_option(cost)
+        limiter.plan(rate)
+        if timeout not in (None, math.inf):
+            parse_duration(timeout, "timeout", zero=True)
+        self._limiter = limiter
+        self._key = key
+        self._cost = cost
+        self._rate = rate
+        self._timeout = timeout
+
+    def __enter__(self) -> Decision:
+        return self._limiter.throttle(*self._fixed(), rate=self._rate, timeout=self._timeout)
+
+    def __exit__(self, *_: object) -> None:
+        """A call that failed was still made, so its charge stands."""
+
+    async def __aenter__(self) -> Decision:
+        return await self._limiter.athrottle(*self._fixed(), rate=self._rate, timeout=self._timeout)
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    def __call__(self, function: F) -> F:
+        """Make each call of `function` wait. A generator waits when it is first advanced."""
+        import inspect  # noqa: PLC0415 - it would slow down importing tidegate
+
+        if isinstance(function, staticmethod | classmethod):
+            return cast("F", type(function)(self(function.__func__)))
+        if not callable(function):
+            raise TypeError(
+                "paced() makes a decorator: write @limiter.paced(), with its parentheses, "
+                "above a function"
+            )
+        limiter, claim, rate, timeout = self._limiter, self._claim, self._rate, self._timeout
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            key, cost = claim(args, kwargs)
+            limiter.throttle(key, cost, rate=rate, timeout=timeout)
+            return function(*args, **kwargs)
+
+        async def acall(*args: Any, **kwargs: Any) -> Any:
+            key, cost = claim(args, kwargs)
+            await limiter.athrottle(key, cost, rate=rate, timeout=timeout)
+            return await function(*args, **kwargs)
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            return (yield from call(*args, **kwargs))
+
+        async def agenerate(*args: Any, **kwargs: Any) -> Any:
+            key, cost = claim(args, kwargs)
+            await limiter.athrottle(key, cost, rate=rate, timeout=timeout)
+            # There is no `yield from` here, and asynccontextmanager needs `athrow` passed on.
+            inner = function(*args, **kwargs)
+            step = inner.asend(None)
+            while True:
+                try:
+                    item = await step
+                except StopAsyncIteration:
+                    return
+                try:
+                    sent = yield item
+                except BaseException as error:
+                    step = inner.athrow(error)
+                else:
+                    step = inner.asend(sent)
+
+        # Async SDK methods often hide behind a plain decorator. Sleeping there would stall a loop.
+        layers = (function, type(function).__call__, inspect.unwrap(function))
+        if any(map(inspect.iscoroutinefunction, layers)):
+            return cast("F", wraps(function)(acall))
+        if inspect.isasyncgenfunction(function):
+            return cast("F", wraps(function)(agenerate))
+        if inspect.isgeneratorfunction(function):
+            return cast("F", wraps(function)(generate))
+        return cast("F", wraps(function)(call))
+
+    def _claim(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, int]:
+        key, cost = self._key, self._cost
+        return (
+            key if isinstance(key, str) else key(*args, **kwargs),
+            cost if isinstance(cost, int) else cost(*args, **kwargs),
+        )
+
+    def _fixed(self) -> tuple[str, int]:
+        if callable(self._key) or callable(self._cost):
+            raise TypeError("a with block has no arguments for a key or cost function; pass values")
+        return self._key, self._cost

@@ -1,0 +1,147 @@
+"""The driver for any server that can "read with version" and "swap if unchanged".
+
+It swaps from the last state it saw, with no read first, so an uncontended change takes one round
+trip. A swap is tried again only after the server has said that it did not happen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic_ns
+from typing import Any, NamedTuple, TypeVar
+
+from tidegate.algorithms.operations import Key, Operation
+from tidegate.stores.batching import Call, TaskBatcher, ThreadBatcher, rehearse
+from tidegate.stores.clock import Clock
+from tidegate.stores.stepwise import arun_stepwise, run_stepwise
+
+T = TypeVar("T")
+
+_MOST_BYTES_SEEN = 8 * 2**20
+_BYTES_AN_ENTRY = 350
+
+
+class Swap(NamedTuple):
+    """Write `record` under `key` if its version is still `version`, and report on it either way."""
+
+    key: bytes
+    """The key's digest."""
+    version: Any
+    """From an earlier Reply. None means that the key must be absent."""
+    record: bytes | None
+    """None only reads. An empty record may be deleted or kept."""
+    now: int
+    """The time, in microseconds, that `record` was worked out for."""
+
+
+class Reply(NamedTuple):
+    """What a key holds after a Swap, whether or not that went through."""
+
+    swapped: bool
+    record: bytes
+    version: Any
+    """None if the key is absent. One version never stands for two different records of a key."""
+    now: int | None = None
+    """The server's time in microseconds, which a driver with no clock requires."""
+
+
+_ABSENT = Reply(False, b"", None)
+_Attempt = tuple[Key, list[Call], list[object]]
+
+
+class SwapDriver:
+    """Runs operations through `exchange` for threads, and `aexchange` for tasks.
+
+    Each is one round trip: it takes swaps on distinct keys and returns their replies in order, or
+    raises StoreError within its deadline. It must never send a swap twice.
+
+    With `clock` None the server's time applies, carried forward from its last reply. At most
+    `width` exchanges are out at once for the threads, and for each event loop. A call that is not
+    settled in `patience` seconds raises StoreBusyError.
+    """
+
+    def __init__(
+        self,
+        exchange: Callable[[list[Swap]], Sequence[Reply]],
+        aexchange: Callable[[list[Swap]], Awaitable[Sequence[Reply]]],
+        *,
+        digest: Callable[[Key], bytes],
+        clock: Clock | None,
+        patience: float,
+        width: int = 4,
+    ) -> None:
+        self._exchange = exchange
+        self._aexchange = aexchange
+        self._digest = digest
+        self._clock = clock
+        self._server_lead: int | None = None
+        self._seen: dict[bytes, Reply] = {}
+        self._bytes_seen = 0
+        self._threads = ThreadBatcher(self._settle, width=width, patience=patience)
+        self._tasks = TaskBatcher(self._asettle, width=width, patience=patience)
+
+    def run(self, operation: Operation[T]) -> T:
+        return run_stepwise(self._threads.run, operation)
+
+    async def arun(self, operation: Operation[T]) -> T:
+        return await arun_stepwise(self._tasks.run, operation)
+
+    def forget(self) -> None:
+        """Drop the states seen so far. Required only if the server may reuse their versions."""
+        self._seen = {}
+        self._bytes_seen = 0
+
+    def _settle(self, calls: list[Call]) -> None:
+        swaps, attempts = self._propose(calls)
+        self._conclude(swaps, attempts, self._exchange(swaps))
+
+    async def _asettle(self, calls: list[Call]) -> None:
+        swaps, attempts = self._propose(calls)
+        self._conclude(swaps, attempts, await self._aexchange(swaps))
+
+    def _propose(self, calls: list[Call]) -> tuple[list[Swap], list[_Attempt]]:
+        by_key: dict[Key, list[Call]] = {}
+        for call in calls:
+            by_key.setdefault(call.operation.keys[0], []).append(call)
+        swaps = []
+        attempts = []
+        for key, sharing in by_key.items():
+            digest = self._digest(key)
+            seen = self._seen.get(digest, _ABSENT)
+            now = self._now()
+            records = {key: seen.record}
+            results = rehearse(sharing, records, now) if now else []
+            # What changes nothing, such as a refusal, may rest on an old state: a read checks it.
+            changed = records[key] if records[key] != seen.record else None
+            swaps.append(Swap(digest, seen.version, changed, now))
+            attempts.append((key, sharing, results))
+        return swaps, attempts
+
+    def _conclude(
+        self, swaps: list[Swap], attempts: list[_Attempt], replies: Sequence[Reply]
+    ) -> None:
+        if self._bytes_seen > _MOST_BYTES_SEEN:
+            self.forget()
+        for swap, (key, sharing, results), reply in zip(swaps, attempts, replies, strict=True):
+            self._remember(swap.key, reply)
+            if not reply.swapped:
+                records = {key: reply.record}
+                results = rehearse(sharing, records, self._now())
+                if records[key] != reply.record:
+                    continue
+            for call, result in zip(sharing, results, strict=True):
+                call.finish(result)
+
+    def _remember(self, digest: bytes, reply: Reply) -> None:
+        before = self._seen.get(digest)
+        self._bytes_seen += len(reply.record) + (-len(before.record) if before else _BYTES_AN_ENTRY)
+        self._seen[digest] = reply
+        if self._clock is None:
+            assert reply.now is not None, "a driver with no clock needs the server's time"
+            self._server_lead = reply.now - monotonic_ns() // 1000
+
+    def _now(self) -> int:
+        """Return the time, or 0 until the server has told it."""
+        if self._clock is not None:
+            return self._clock.time_ns() // 1000
+        return 0 if self._server_lead is None else self._server_lead + monotonic_ns() // 1000

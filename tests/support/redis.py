@@ -1,0 +1,107 @@
+"""Real Redis servers on loopback: one alone, a Sentinel group, and a three-node Cluster.
+
+TIDEGATE_TEST_REDIS names another binary to test against, such as valkey-server.
+"""
+
+import os
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tests.support.processes import Process, free_port, program, wait_until
+
+SLOTS = 16384
+
+
+class RedisServer(Process):
+    """`with RedisServer("--maxmemory", "2mb") as server:` gives `.url`, and `.client` to look in.
+
+    It keeps nothing on disk, so `kill()` and then `start()` bring it back empty on the same port.
+    """
+
+    def __init__(self, *options, config="", port=None, **client_options):
+        port = port or free_port()
+        self._directory = tempfile.TemporaryDirectory()
+        self.directory = Path(self._directory.name)
+        (self.directory / "redis.conf").write_text(config)
+        binary = program(os.environ.get("TIDEGATE_TEST_REDIS", "redis-server"))
+        usual = ["--port", port, "--bind", "127.0.0.1", "--dir", self.directory, "--save", ""]
+        super().__init__([binary, self.directory / "redis.conf", *usual, *options], port)
+        self.address = f"127.0.0.1:{port}"
+        self.url = f"redis://{self.address}"
+        self.client = redis.Redis(
+            "127.0.0.1", port, protocol=2, retry=Retry(NoBackoff(), 0), **client_options
+        )
+
+    def start(self):
+        self.client.connection_pool.disconnect()
+        return super().start()
+
+    def script_calls(self):
+        """Count the scripts run so far, which is the number of decisions that reached it."""
+        stats = self.client.info("commandstats")
+        found = [stats.get(f"cmdstat_{name}", {}) for name in ("eval", "evalsha")]
+        return sum(stat.get("calls", 0) - stat.get("failed_calls", 0) for stat in found)
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.kill()
+        self._log.close()
+        self._directory.cleanup()
+
+
+@contextmanager
+def sentinel_group():
+    """Yield a Sentinel that watches the service "main", its primary, and its replica."""
+    quick = ["--repl-diskless-sync-delay", "0"]
+    with (
+        RedisServer(*quick) as primary,
+        RedisServer(*quick, "--replicaof", "127.0.0.1", primary.port) as replica,
+    ):
+        wait_until(lambda: replica.client.info()["master_link_status"] == "up", "replication")
+        config = (
+            f"sentinel monitor main 127.0.0.1 {primary.port} 1\n"
+            "sentinel down-after-milliseconds main 1000\n"
+            "sentinel failover-timeout main 5000\n"
+            f"sentinel known-replica main 127.0.0.1 {replica.port}\n"
+        )
+        with RedisServer("--sentinel", config=config) as sentinel:
+
+            def knows_replica():
+                replicas = sentinel.client.sentinel_slaves("main")
+                return [found for found in replicas if found["master-link-status"] == "ok"]
+
+            wait_until(knows_replica, "the Sentinel to reach the replica")
+            sentinel.url = f"redis+sentinel://{sentinel.address}/main"
+            yield sentinel, primary, replica
+
+
+@contextmanager
+def cluster():
+    """Yield three nodes that share the slots. The first one's `url` names the Cluster."""
+    with ExitStack() as stack:
+        nodes = []
+        for index in range(3):
+            bus = free_port()
+            options = ["--cluster-enabled", "yes", "--cluster-port", bus]
+            node = stack.enter_context(RedisServer(*options, "--cluster-node-timeout", "60000"))
+            run = node.client.execute_command
+            node.id = run("CLUSTER", "MYID").decode()
+            node.slots = range(index * SLOTS // 3, (index + 1) * SLOTS // 3)
+            run("CLUSTER", "ADDSLOTSRANGE", node.slots[0], node.slots[-1])
+            run("CLUSTER", "SET-CONFIG-EPOCH", index + 1)
+            for earlier in nodes:
+                earlier.client.execute_command("CLUSTER", "MEET", "127.0.0.1", node.port, bus)
+            nodes.append(node)
+        wait_until(lambda: all(map(_cluster_is_ready, nodes)), "the Cluster to form")
+        nodes[0].url = "redis+cluster://" + ",".join(node.address for node in nodes)
+        yield nodes
+
+
+def _cluster_is_ready(node):
+    with suppress(redis.RedisError):
+        return b"cluster_state:ok" in node.client.execute_command("CLUSTER", "INFO")

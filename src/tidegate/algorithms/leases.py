@@ -1,0 +1,87 @@
+"""Slots as leases: who holds one until when, and who is next in line.
+
+Each change names its lease by a token, so making it twice is the same as making it once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tidegate.algorithms import ledger
+from tidegate.algorithms.meter import SECOND
+from tidegate.algorithms.record import LIMITED, MARK, Slots, mark, read_mark
+
+LEASES = MARK + b"leases"
+LINE = MARK + b"line"
+
+_PLACE_KEPT = SECOND
+"""How long a waiter keeps its place in the line without asking again."""
+_LONGEST_LINE = 256
+
+
+def take(
+    token: bytes, limit: int, lease: int, waiting: bool, slots: Slots, now: int
+) -> tuple[bool, int, int]:
+    """Return whether a slot was taken, how many are in use, and the time.
+
+    Free slots go to the line first, or a busy process would hand them round among its own waiters
+    for ever. A refused caller who is `waiting` joins the line.
+    """
+    held = ledger.remove(_held(slots, now), token) if slots else b""
+    used = ledger.count(held)
+    if LINE in slots or (waiting and used >= limit):
+        line = _line(slots, now)
+        ahead = list(line).index(token) if token in line else len(line)
+        taken = used + ahead < limit
+        if taken:
+            line.pop(token, None)
+        elif waiting and ahead < _LONGEST_LINE and line.get(token, 0) < now + _PLACE_KEPT // 2:
+            line[token] = now + _PLACE_KEPT
+        _write_line(slots, line)
+    else:
+        taken = used < limit
+    if taken:
+        _write_held(slots, ledger.add(held, now + lease, token))
+    return taken, used + taken, now
+
+
+def renew(tokens: Collection[bytes], lease: int, slots: Slots, now: int) -> None:
+    """Extend leases. Lapsed ones come back even above the limit, as their work is still running."""
+    expiries = {token: until for until, token in ledger.entries(_held(slots, now))}
+    expiries.update(dict.fromkeys(tokens, now + lease))
+    ordered = sorted((until, token) for token, until in expiries.items())
+    _write_held(slots, b"".join(ledger.entry(*pair) for pair in ordered))
+
+
+def drop(token: bytes, slots: Slots, now: int) -> None:
+    """End a lease, or leave the line."""
+    _write_held(slots, ledger.remove(_held(slots, now), token))
+    if LINE in slots:
+        line = _line(slots, now)
+        line.pop(token, None)
+        _write_line(slots, line)
+
+
+def in_use(slots: Slots, now: int) -> int:
+    return ledger.count(_held(slots, now))
+
+
+def _held(slots: Slots, now: int) -> bytes:
+    return ledger.after(read_mark(slots, LEASES)[1], now)
+
+
+def _write_held(slots: Slots, held: bytes) -> None:
+    slots[LEASES] = held and mark(LEASES, ledger.last_time(held), LIMITED, held)
+
+
+def _line(slots: Slots, now: int) -> dict[bytes, int]:
+    """Return when each waiter's place lapses, in order of arrival."""
+    body = read_mark(slots, LINE)[1]
+    if len(body) % ledger.ENTRY_SIZE:
+        return {}
+    return {token: until for until, token in ledger.entries(body) if until > now}
+
+
+def _write_line(slots: Slots, line: dict[bytes, int]) -> None:
+    body = b"".join(ledger.entry(until, token) for token, until in line.items())
+    slots[LINE] = body and mark(LINE, max(line.values()), LIMITED, body)

@@ -1,0 +1,61 @@
+"""A ledger: pairs of a time and an 8-byte token, earliest first.
+
+Entries are found by bisection and moved as bytes, so a long ledger costs no Python work.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from struct import Struct
+
+TOKEN_SIZE = 8
+_ENTRY = Struct(f"<Q{TOKEN_SIZE}s")
+ENTRY_SIZE = _ENTRY.size
+entry = _ENTRY.pack
+
+
+def count(ledger: bytes) -> int:
+    return len(ledger) // ENTRY_SIZE
+
+
+def times(ledger: bytes) -> Sequence[int]:
+    return memoryview(ledger).cast("Q")[::2]
+
+
+def entries(ledger: bytes) -> Iterator[tuple[int, bytes]]:
+    return _ENTRY.iter_unpack(ledger)
+
+
+def last_time(ledger: bytes) -> int:
+    return _ENTRY.unpack_from(ledger, -ENTRY_SIZE)[0] if ledger else 0
+
+
+def after(ledger: bytes, time: int) -> bytes:
+    """Return the entries later than `time`. A damaged ledger counts as empty, which heals it."""
+    if not ledger or len(ledger) % ENTRY_SIZE:
+        return b""
+    if _ENTRY.unpack_from(ledger)[0] > time:
+        return ledger
+    return ledger[bisect_right(times(ledger), time) * ENTRY_SIZE :]
+
+
+def add(ledger: bytes, time: int, token: bytes) -> bytes:
+    if last_time(ledger) <= time:
+        return ledger + entry(time, token)
+    place = bisect_right(times(ledger), time) * ENTRY_SIZE
+    return ledger[:place] + entry(time, token) + ledger[place:]
+
+
+def remove(ledger: bytes, token: bytes) -> bytes:
+    found = ledger.find(token, ENTRY_SIZE - TOKEN_SIZE)
+    while found >= 0:
+        end = found + TOKEN_SIZE
+        if not end % ENTRY_SIZE:
+            return ledger[: end - ENTRY_SIZE] + ledger[end:]
+        found = ledger.find(token, found + 1)
+    return ledger
+
+
+def holds(ledger: bytes, token: bytes) -> bool:
+    return len(remove(ledger, token)) < len(ledger)

@@ -1,0 +1,260 @@
+"""A cap on how much work is in flight at once."""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import partial
+from itertools import count
+from random import uniform
+from time import monotonic
+from weakref import ref
+
+from tidegate.algorithms import leases
+from tidegate.algorithms.admission import NEVER
+from tidegate.algorithms.ledger import TOKEN_SIZE
+from tidegate.algorithms.meter import SECOND
+from tidegate.algorithms.operations import Edit, Forget
+from tidegate.core.concurrency_lanes import Lane, Place, Waiter, lanes
+from tidegate.core.deciding import check_key, refusal_flags
+from tidegate.core.decision import Decision
+from tidegate.core.events import announce, observers
+from tidegate.core.gauge import CONCURRENCY, SHORT_WAIT, Gauge
+from tidegate.core.holding import disown, exact_backend, hold, owe
+from tidegate.core.limiter import check_name
+from tidegate.core.outage import DEGRADED, UNAVAILABLE, Mode
+from tidegate.core.rates import Duration, parse_duration
+from tidegate.core.steps import Steps, arun_steps, run_steps
+from tidegate.errors import ConfigError, RateLimitExceeded
+from tidegate.stores.base import Store
+from tidegate.stores.clock import SYSTEM_CLOCK
+
+MAX_SLOTS = 10_000
+_SHORTEST_LEASE = SECOND // 10
+_QUICKEST_POLL = 0.002
+_SLOWEST_POLL = 0.1
+
+_arrivals = count()
+
+
+class ConcurrencyLimiter:
+    """Lets each key hold at most `limit` slots at once, across every process on the store.
+
+    A slot is renewed for as long as it is held. `lease` is how long it outlives a killed holder.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        limit: int,
+        *,
+        lease: Duration = "30s",
+        store: str | Store | None = None,
+        on_outage: str = "local",
+        shadow: bool = False,
+    ) -> None:
+        self._name = check_name(name)
+        self._lease = parse_duration(lease, "lease")
+        if self._lease < _SHORTEST_LEASE:
+            raise ConfigError(f"a lease must last 100 ms or more to be renewed in time: {lease!r}")
+        if not isinstance(shadow, bool):
+            raise ConfigError(f"shadow must be True or False, not {shadow!r}")
+        self._shadow = shadow
+        self._backend = exact_backend("ConcurrencyLimiter", store, on_outage)
+        self._gauge = self._gauge_for(limit)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def limit(self) -> int:
+        return self._gauge.capacity
+
+    @property
+    def store(self) -> Store:
+        return self._backend.store
+
+    def slot(self, key: str, *, timeout: Duration | None = 0, limit: int | None = None) -> Slot:
+        """Return a slot for `with` or `async with`, which raise RateLimitExceeded if refused.
+
+        `timeout` is how long to wait for one; None waits without end. `limit` overrides the
+        limiter's for this call.
+        """
+        backend = self._backend
+        place = Place(backend.store, (self._name, check_key(key)), self._lease, backend.on_outage)
+        gauge = self._gauge if limit is None else self._gauge_for(limit)
+        if timeout is None or timeout == math.inf:
+            return Slot(place, gauge, math.inf)
+        if timeout == 0:
+            return Slot(place, gauge, 0)
+        return Slot(place, gauge, parse_duration(timeout, "timeout", zero=True) / SECOND)
+
+    def acquire(self, key: str, *, timeout: Duration | None = 0, limit: int | None = None) -> Slot:
+        """Take a slot to release by hand. It is falsy if refused."""
+        slot = self.slot(key, timeout=timeout, limit=limit)
+        run_steps(slot._acquire())
+        return slot
+
+    async def aacquire(
+        self, key: str, *, timeout: Duration | None = 0, limit: int | None = None
+    ) -> Slot:
+        slot = self.slot(key, timeout=timeout, limit=limit)
+        await arun_steps(slot._acquire())
+        return slot
+
+    def in_use(self, key: str) -> int:
+        """Return how many slots `key` holds now."""
+        return self._backend.run(Edit((self._name, check_key(key)), leases.in_use))[0]
+
+    async def ain_use(self, key: str) -> int:
+        return (await self._backend.arun(Edit((self._name, check_key(key)), leases.in_use)))[0]
+
+    def reset(self, key: str) -> None:
+        """Free the slots of `key`. Holders that are still alive take theirs back when they renew."""
+        self._backend.run(Forget((self._name, check_key(key))))
+
+    async def areset(self, key: str) -> None:
+        await self._backend.arun(Forget((self._name, check_key(key))))
+
+    def __repr__(self) -> str:
+        return f"ConcurrencyLimiter({self._name!r}, {self.limit})"
+
+    def _gauge_for(self, limit: int) -> Gauge:
+        if type(limit) is not int or not 0 <= limit <= MAX_SLOTS:
+            raise ConfigError(
+                f"a concurrency limit must be a whole number from 0 to {MAX_SLOTS:,}, not {limit!r}"
+            )
+        text = f"{limit} at once"
+        return Gauge(self._name, self._backend, CONCURRENCY, limit, self._lease, text, self._shadow)
+
+
+class Slot:
+    """One caller's claim on a slot. Truthy if it was allowed."""
+
+    __slots__ = ("__weakref__", "_gauge", "_lane", "_patience", "_place", "_token", "decision")
+    decision: Decision
+
+    def __init__(self, place: Place, gauge: Gauge, patience: float) -> None:
+        self._place = place
+        self._gauge = gauge
+        self._patience = 0 if gauge.shadow or not gauge.capacity else patience
+        self._token = b""
+        self._lane: Lane | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._token and self.decision)
+
+    def release(self) -> None:
+        """Free the slot. Does nothing if it was refused, or is released already."""
+        run_steps(self._release())
+
+    async def arelease(self) -> None:
+        await arun_steps(self._release())
+
+    def __enter__(self) -> Slot:
+        if not self._token:
+            run_steps(self._acquire())
+        return self._entered()
+
+    async def __aenter__(self) -> Slot:
+        if not self._token:
+            await arun_steps(self._acquire())
+        return self._entered()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.arelease()
+
+    def _entered(self) -> Slot:
+        if not self.decision:
+            raise RateLimitExceeded(self.decision)
+        if self._patience < 0:
+            raise RuntimeError("a slot serves one `with` block; call limiter.slot() for each")
+        self._patience = -1
+        return self
+
+    def _acquire(self) -> Steps[None]:
+        self._token = os.urandom(TOKEN_SIZE)
+        arrival = next(_arrivals)
+        lane = lanes.open.get(self._place)
+        if lane and lane.is_late():
+            yield from lane.renew()
+        if lane and lane.waiters:
+            self._refuse(0)
+        else:
+            yield from self._take()
+        if self._patience and self._should_wait():
+            yield from self._wait(Waiter(arrival))
+        if self._lane is None and self.decision.degraded:
+            disown(self._place.store, self._undo(), self._place.lease)
+        if self._lane is None or observers:
+            announce(self.decision)
+
+    def _take(self) -> Steps[None]:
+        store, key, lease, on_outage = place = self._place
+        gauge, token = self._gauge, self._token
+        take = Edit(key, partial(leases.take, token, gauge.capacity, lease, self._patience > 0))
+        result, mode = yield from hold(store, on_outage, take, self._undo(), lease)
+        if result is None or not result[0]:
+            self._refuse(mode)
+            return
+        _, used, now = result
+        self.decision = gauge.decision(key[1], used, 0, SHORT_WAIT, now, mode)
+        self._lane = lanes.add_holder(place, token, ref(self))
+        if mode & DEGRADED and on_outage == "local":
+            self._lane.degraded = True
+
+    def _undo(self) -> Edit[None]:
+        return Edit(self._place.key, partial(leases.drop, self._token))
+
+    def _refuse(self, mode: Mode) -> None:
+        gauge, place = self._gauge, self._place
+        wait = SHORT_WAIT if gauge.capacity else NEVER
+        now = place.store.clock.time_ns() // 1000
+        flags = refusal_flags(gauge) | mode
+        self.decision = gauge.decision(place.key[1], gauge.capacity, wait, SHORT_WAIT, now, flags)
+
+    def _should_wait(self) -> bool:
+        return self._lane is None and not self.decision._flags & UNAVAILABLE
+
+    def _wait(self, waiter: Waiter) -> Steps[None]:
+        """Only the first waiter asks the store. A release in this process wakes it at once."""
+        store, _, lease, _ = self._place
+        clock = store.clock
+        started = first_since = monotonic()
+        started_on_clock = clock.time_ns()
+        lane = lanes.add_waiter(self._place, waiter)
+        asked = lane.waiters[0] is waiter
+        try:
+            while self._should_wait():
+                left = self._patience - (monotonic() - started)
+                if clock is not SYSTEM_CLOCK:
+                    left = min(left, self._patience - (clock.time_ns() - started_on_clock) / 1e9)
+                if left <= 0:
+                    break
+                if lane.waiters[0] is waiter:
+                    pause = min(_QUICKEST_POLL + (monotonic() - first_since) / 4, _SLOWEST_POLL)
+                    yield waiter, min(left, pause * uniform(0.75, 1))
+                else:
+                    yield waiter, min(left, 3600 if clock is SYSTEM_CLOCK else _SLOWEST_POLL)
+                    first_since = monotonic()
+                if lane.waiters[0] is waiter:
+                    asked = True
+                    if lane.is_late():
+                        yield from lane.renew()
+                    yield from self._take()
+            if asked and self._lane is None:
+                yield from lane.drop(self._token)
+        except BaseException:
+            if asked:
+                owe(store, self._undo(), lease)
+            raise
+        finally:
+            lanes.remove_waiter(lane, waiter)
+
+    def _release(self) -> Steps[None]:
+        if self._lane and lanes.remove_holder(self._lane, self._token):
+            yield from self._lane.drop(self._token)

@@ -1,0 +1,176 @@
+"""The login guard: its settings, and what support staff can do with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tidegate.algorithms import guesses
+from tidegate.algorithms.guesses import ACCOUNT, ADDRESS, PAIR, Policy
+from tidegate.algorithms.ledger import TOKEN_SIZE
+from tidegate.algorithms.operations import Edit, Forget, Key
+from tidegate.algorithms.tally import Rates
+from tidegate.core.addresses import DEFAULT_IPV6_PREFIX, UNKNOWN, address_key, check_ipv6_prefix
+from tidegate.core.gauge import LOGIN, Gauge
+from tidegate.core.holding import exact_backend
+from tidegate.core.limiter import check_name
+from tidegate.core.login.attempt import Attempt
+from tidegate.core.login.identity import Identity, is_public, normalize_username
+from tidegate.core.login.status import LoginStatus, make_status
+from tidegate.core.rates import Duration, parse_duration, parse_rates
+from tidegate.core.steps import Steps, arun_steps, run_steps
+from tidegate.errors import ConfigError
+from tidegate.stores.base import Store
+
+_MOST_BLOCKS = 100
+
+
+class LoginGuard:
+    """Limits password guesses, counting each one before the password is looked at.
+
+    `failures` counts one username at one address, and starts `block`; a list of blocks grows with
+    each offence. `per_address` and `per_account` spare a user who logged in at that address within
+    `remember`. None turns any of these but `failures` off.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        failures: str = "5/15min",
+        block: Duration | Sequence[Duration] | None = "1h",
+        per_address: str | None = "100/day",
+        per_account: str | None = "50/hour",
+        remember: Duration | None = "30d",
+        normalize: Callable[[str], str] | None = None,
+        ipv6_prefix: int = DEFAULT_IPV6_PREFIX,
+        store: str | Store | None = None,
+        on_outage: str = "local",
+    ) -> None:
+        self._name = check_name(name)
+        if normalize is not None and not callable(normalize):
+            raise ConfigError(f"normalize must be a function such as str.strip, not {normalize!r}")
+        self._normalize = normalize or normalize_username
+        self._ipv6_prefix = check_ipv6_prefix(ipv6_prefix)
+        self._backend = exact_backend("LoginGuard", store, on_outage)
+        self._gauges: dict[str, Gauge] = {}
+        self._policy = Policy(
+            self._layer(PAIR, "failures", failures),
+            () if per_account is None else self._layer(ACCOUNT, "per_account", per_account),
+            () if per_address is None else self._layer(ADDRESS, "per_address", per_address),
+            _parse_blocks(block),
+            0 if remember is None else parse_duration(remember, "remember"),
+        )
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def store(self) -> Store:
+        return self._backend.store
+
+    def attempt(self, username: str, address: str | None) -> Attempt:
+        """Return one login, for `with` or `async with` around the password check."""
+        return Attempt(self._policy, self._gauges, self._identify(username, address))
+
+    def status(self, username: str, address: str | None = None) -> LoginStatus:
+        """Say whether the user is refused at `address`, or at any address, and why."""
+        return run_steps(self._status(username, address))
+
+    async def astatus(self, username: str, address: str | None = None) -> LoginStatus:
+        return await arun_steps(self._status(username, address))
+
+    def reset(self, username: str, address: str | None = None) -> None:
+        """Forget the user's failures and block at `address`, or everywhere."""
+        self._backend.run(self._reset(username, address))
+
+    async def areset(self, username: str, address: str | None = None) -> None:
+        await self._backend.arun(self._reset(username, address))
+
+    def reset_address(self, address: str) -> None:
+        """Forget what `per_address` has counted against an address."""
+        self._backend.run(Forget(self._typed_address(address)))
+
+    async def areset_address(self, address: str) -> None:
+        await self._backend.arun(Forget(self._typed_address(address)))
+
+    def block(self, username: str, duration: Duration, address: str | None = None) -> None:
+        """Refuse the user at `address`, or everywhere. A longer block that is running stays."""
+        self._backend.run(self._block(username, duration, address))
+
+    async def ablock(self, username: str, duration: Duration, address: str | None = None) -> None:
+        await self._backend.arun(self._block(username, duration, address))
+
+    def __repr__(self) -> str:
+        return f"LoginGuard({self._name!r})"
+
+    def _layer(self, layer: str, option: str, text: str) -> Rates:
+        try:
+            rates = parse_rates(text, "sliding-log")
+        except ConfigError as error:
+            raise ConfigError(f"{option}: {error}") from None
+        for rate in rates:
+            if rate.algorithm != "sliding-log" or not rate.limit:
+                raise ConfigError(
+                    f"{option} cannot be {rate.text!r}: a login limit is a sliding log of at least "
+                    "1, such as '5/15min' or '100/30d'"
+                )
+        logs = tuple((rate.limit, rate.meter.period) for rate in rates)
+        self._gauges[layer] = Gauge(self._name, self._backend, LOGIN, *logs[0], rates[0].text)
+        return logs
+
+    def _identify(self, username: str, address: str | None) -> Identity:
+        if not isinstance(username, str):
+            raise TypeError(f"a username must be a str, not {type(username).__name__}")
+        if not isinstance(address, str | None):
+            raise TypeError(f"an address must be a str or None, not {type(address).__name__}")
+        normal = self._normalize(username)
+        if not isinstance(normal, str):
+            raise TypeError(f"normalize must return a str, not {type(normal).__name__}")
+        name, digest = self._name, self._backend.store.digest
+        user = "user " + digest((name, normal)).hex()
+        where = address_key(address, self._ipv6_prefix)
+        tag = digest((name, user + where))[:TOKEN_SIZE]
+        return Identity((name, user), (name, where), tag, is_public(where))
+
+    def _typed_address(self, address: str) -> Key:
+        """Staff who mistype an address must not get the one that all unknown addresses share."""
+        where = address_key(address, self._ipv6_prefix)
+        if where == UNKNOWN and address.strip() not in (UNKNOWN, ""):
+            raise ValueError(f"{address[:80]!r} is not an IP address; write one such as 192.0.2.1")
+        return self._name, where
+
+    def _target(self, username: str, address: str | None) -> tuple[Identity, bytes | None]:
+        who = self._identify(username, address)
+        if address is None:
+            return who, None
+        self._typed_address(address)
+        return who, who.tag
+
+    def _status(self, username: str, address: str | None) -> Steps[LoginStatus]:
+        who, tag = self._target(username, address)
+        user, mode = yield self._backend, Edit(who.user, partial(guesses.inspect, tag))
+        if not (who.public and self._policy.address):
+            return make_status(user, None, bool(mode))
+        inspection = Edit(who.address, partial(guesses.inspect_address, None))
+        there, address_mode = yield self._backend, inspection
+        return make_status(user, there, bool(mode | address_mode))
+
+    def _reset(self, username: str, address: str | None) -> Edit[None]:
+        who, tag = self._target(username, address)
+        return Edit(who.user, partial(guesses.reset, tag))
+
+    def _block(self, username: str, duration: Duration, address: str | None) -> Edit[None]:
+        who, tag = self._target(username, address)
+        return Edit(who.user, partial(guesses.block, tag, parse_duration(duration)))
+
+
+def _parse_blocks(block: Duration | Sequence[Duration] | None) -> tuple[int, ...]:
+    if block is None:
+        return ()
+    if isinstance(block, str) or not isinstance(block, Sequence):
+        return (parse_duration(block, "block"),)
+    if not 1 <= len(block) <= _MOST_BLOCKS:
+        raise ConfigError(f"block takes 1 to {_MOST_BLOCKS} durations, such as ['1h', '1d']")
+    return tuple(parse_duration(duration, "block") for duration in block)

@@ -1,0 +1,1 @@
+"""Prometheus and OpenTelemetry metrics, built on the decision hook. No label holds a key."""

@@ -1,9 +1,254 @@
+import logging
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
 import pytest
 
+from tests.support.processes import wait_until
+from tidegate import ConfigError, Limiter, StoreError, hit_all, open_store
+from tidegate.stores import local_directory
 from tidegate.testing.contract import StoreContract
+
+ENVIRONMENT = {name: value for name, value in os.environ.items() if "TIDEGATE" not in name}
 
 
 class TestLocal(StoreContract):
     @pytest.fixture
     def store_url(self, tmp_path):
         return f"local://{tmp_path}/store"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def url(path):
+    return f"local://{path}"
+
+
+def python(script, *arguments, prefix=(), **options):
+    command = [*prefix, sys.executable, "-c", script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def passes(url, hits, key="k"):
+    limiter = Limiter("api", "100/day", store=url)
+    return sum(bool(limiter.hit(key)) for _ in range(hits))
+
+
+def race(url):
+    # New keys make the file grow, so the workers also follow each other's resizing.
+    crowd = Limiter("crowd", "1/day", store=url)
+    first = sum(bool(crowd.hit(str(number))) for number in range(12_000))
+    return first, passes(url, 100)
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_processes_share_the_counts(url, start):
+    assert passes(url, 10) == 10
+    with multiprocessing.get_context(start).Pool(4) as pool:
+        results = pool.map(race, [url] * 4, chunksize=1)
+    assert [sum(column) for column in zip(*results, strict=True)] == [12_000, 90]
+    assert passes(url, 1) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*")
+def test_forking_while_another_thread_writes(url):
+    done = threading.Event()
+    busy = Limiter("busy", "1000000/s", store=url)
+    thread = threading.Thread(target=lambda: [busy.hit("k") for _ in iter(done.is_set, True)])
+    thread.start()
+    try:
+        for _ in range(10):
+            child = multiprocessing.get_context("fork").Process(target=passes, args=(url, 3))
+            child.start()
+            child.join(20)
+            assert child.exitcode == 0
+    finally:
+        done.set()
+        thread.join()
+    assert passes(url, 100) == 70
+
+
+def test_gevent(url):
+    script = """
+from gevent import monkey; monkey.patch_all()
+import gevent, sys, tidegate
+limiter = tidegate.Limiter("api", "100/day", store=sys.argv[1])
+def work():
+    return sum(bool(gevent.sleep(0) or limiter.hit("k")) for _ in range(10))
+jobs = [gevent.spawn(work) for _ in range(50)]
+jobs += [gevent.get_hub().threadpool.spawn(work) for _ in range(4)]
+print(sum(job.get() for job in jobs))
+"""
+    assert python(script, url, timeout=60).stdout == "100\n"
+
+
+def charge_both_forever(url):
+    first, second = (Limiter(name, "1000000000/year fixed-window", store=url) for name in "ab")
+    while True:
+        hit_all((first, "k"), (second, "k"))
+
+
+def test_killing_writers_leaves_two_keys_in_step(url):
+    first, second = (Limiter(name, "1000000000/year fixed-window", store=url) for name in "ab")
+    rng = random.Random(1)
+    for _ in range(25):
+        before = first.peek("k").remaining
+        writer = multiprocessing.get_context("fork").Process(
+            target=charge_both_forever, args=(url,)
+        )
+        writer.start()
+        wait_until(lambda before=before: first.peek("k").remaining < before, "the writer")
+        time.sleep(rng.random() / 200)
+        os.kill(writer.pid, signal.SIGKILL)
+        writer.join()
+        assert first.peek("k").remaining == second.peek("k").remaining < before
+
+
+def test_the_default_store_is_per_directory_and_outlives_a_restart(tmp_path):
+    script = """
+import tidegate
+limiter = tidegate.Limiter("api", "3/day")
+print(sum(bool(limiter.hit("k")) for _ in range(2)), limiter.store.path)
+"""
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    runs = [python(script, cwd=tmp_path / name).stdout.split() for name in "aab"]
+    modes = {os.stat(place).st_mode & 0o777 for _, place in runs}
+    for place in {place for _, place in runs}:
+        shutil.rmtree(place)
+    assert [count for count, _ in runs] == ["2", "1", "2"]
+    assert modes == {0o700}
+
+
+def test_opening_creates_nothing_and_first_use_is_logged(url, path, caplog):
+    caplog.set_level(logging.INFO, "tidegate")
+    limiter = Limiter("api", "1/day", store=open_store(url))
+    with pytest.raises(StoreError, match="there is no store"):
+        Limiter("api", "1/day", store=open_store(f"{url}?create=false")).peek("k")
+    assert not path.exists()
+    limiter.hit("alice@example.com")
+    assert str(path) in caplog.text
+    assert b"alice" not in (path / "data.mdb").read_bytes()
+    assert {file.stat().st_mode & 0o777 for file in path.iterdir()} == {0o600}
+
+
+def test_another_users_directory_is_refused(url, path, monkeypatch):
+    made_early = Limiter("api", "1/day", store=open_store(url))
+    path.mkdir()
+    monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
+    for attempt in (lambda: open_store(url), lambda: made_early.hit("k")):
+        with pytest.raises(ConfigError, match="owned by another user"):
+            attempt()
+    assert not list(path.iterdir())
+
+
+def test_a_loose_directory_is_tightened_unless_it_has_other_uses(tmp_path):
+    own, shared = tmp_path / "own", tmp_path / "shared"
+    for directory in (own, shared):
+        directory.mkdir()
+        directory.chmod(0o777)
+    (shared / "notes.txt").touch()
+    assert passes(f"local://{own}", 1) == 1
+    with pytest.raises(ConfigError, match="other users can write"):
+        passes(f"local://{shared}", 1)
+    assert (own.stat().st_mode & 0o777, shared.stat().st_mode & 0o777) == (0o700, 0o777)
+
+
+def test_no_writable_place_is_a_clear_error(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(local_directory, "_BASES", (str(tmp_path / "file" / "shm"),))
+    with pytest.raises(StoreError, match=r"no writable place.*local:///some/dir"):
+        Limiter("api", "1/s", store=open_store("local://")).hit("k")
+
+
+@pytest.mark.parametrize("largest_file", [0, 10_000, 600_000])
+def test_a_file_that_cannot_grow_is_a_clear_error_and_loses_nothing(url, largest_file):
+    script = """
+import resource, sys, tidegate
+limiter = tidegate.Limiter("api", "1/day", store=sys.argv[1])
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]), resource.RLIM_INFINITY))
+try:
+    for number in range(100_000):
+        limiter.hit(str(number))
+except tidegate.StoreError as error:
+    print(error)
+resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+assert limiter.hit(str(number)) and not any(limiter.hit(str(n)) for n in range(number))
+"""
+    assert "disk is full" in python(script, url, largest_file).stdout
+
+
+def overwrite(file, offset, data):
+    with file.open("r+b") as opened:
+        opened.seek(offset)
+        opened.write(data)
+
+
+DAMAGE = {
+    "emptied": lambda file: os.truncate(file, 0),
+    "cut short": lambda file: os.truncate(file, 20_000),
+    "zeroed": lambda file: overwrite(file, 0, bytes(file.stat().st_size)),
+    "pages lost": lambda file: overwrite(file, 2 * os.sysconf("SC_PAGESIZE"), bytes(200_000)),
+    "noise": lambda file: overwrite(file, 40_000, random.Random(1).randbytes(100_000)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_file_damaged_at_rest_heals_with_one_line(url, path, damage):
+    script = """
+import sys, tidegate
+limiter = tidegate.Limiter("api", "1/day", store=sys.argv[1])
+print(sum(bool(limiter.hit(str(number % 3000))) for number in range(6000)))
+"""
+    assert python(script, url).stderr == ""
+    DAMAGE[damage](path / "data.mdb")
+    healed = python(script, url)
+    assert healed.stdout == "3000\n"
+    assert len(healed.stderr.splitlines()) == 1 and "damaged" in healed.stderr
+
+
+LOSS = {
+    "directory": shutil.rmtree,
+    "data": lambda path: (path / "data.mdb").unlink(),
+    "lock": lambda path: (path / "lock.mdb").unlink(),
+    "contents": lambda path: os.truncate(path / "data.mdb", 0),
+}
+
+
+@pytest.mark.parametrize("newcomer_first", [False, True])
+@pytest.mark.parametrize("lost", LOSS)
+def test_files_lost_under_running_workers_heal(url, path, lost, newcomer_first, caplog):
+    def newcomer():
+        script = f"from {__name__} import passes; print(passes({url!r}, 60))"
+        return int(python(script, cwd=Path(__file__).parents[2]).stdout)
+
+    passes(url, 1, "warm")
+    LOSS[lost](path)
+    time.sleep(0.02)
+    turns = [newcomer, lambda: passes(url, 60)]
+    assert [turn() for turn in (turns if newcomer_first else turns[::-1])] == [60, 40]
+    assert len(warnings(caplog)) == 1
+
+
+def test_clear(url):
+    assert passes(url, 100) == 100
+    open_store(url).clear()
+    assert passes(url, 101) == 100

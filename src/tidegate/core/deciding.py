@@ -58,6 +58,9 @@ async def adecide(claims: Sequence[PlanClaim]) -> Decision:
     backend = claims[0][0].backend
     if not backend.store.remote:
         return decide(claims)
+    # A network store's shortcut does no I/O: it only repeats a refusal that it remembers.
+    if len(claims) == 1 and (decision := _by_shortcut(*claims[0])) is not None:
+        return decision
     return _conclude(claims, *await backend.arun(Admit(claims)))
 
 

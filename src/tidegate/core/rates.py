@@ -46,6 +46,7 @@ _UNIT_NAMES = "ms, second, minute, hour, day, week, month or year"
 _COUNT = r"[0-9]{1,3}(?:[,_][0-9]{3})+|[0-9]+"
 _AMOUNT = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
 _SEPARATOR = re.compile(r"[;|]|(?<![0-9]),|,(?![0-9])")
+_COMMA_BEFORE_WORD = re.compile(r" ?, ?(?=[a-z])")
 _RATE = re.compile(rf"({_COUNT}) ?(?:/|per) ?({_AMOUNT})? ?([a-z]+)\.?(?: (.*))?")
 _BURST = re.compile(rf"burst ?[=:]? ?({_COUNT})(?: |$)")
 _SPAN = re.compile(rf"({_AMOUNT}) ?([a-z]+) ?")
@@ -70,7 +71,8 @@ def parse_rates(text: str, algorithm: str = "token-bucket") -> tuple[Rate, ...]:
     default = _algorithm_named(algorithm)
     if not isinstance(text, str):
         raise ConfigError(f"a rate is text such as '100/minute', not {text!r}")
-    parts = [part.strip() for part in _SEPARATOR.split(_normalise(text, "rate"))]
+    text = _COMMA_BEFORE_WORD.sub(" ", _normalise(text, "rate"))
+    parts = [part.strip() for part in _SEPARATOR.split(text)]
     rates: dict[bytes, Rate] = {}
     for part in filter(None, parts):
         rate = _parse_rate(part, default)

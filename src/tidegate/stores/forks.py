@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
-from threading import Lock
+from _thread import RLock
 from weakref import WeakSet
 
 
 class ForkSafe:
-    """Has a lock that no thread holds during a fork, and hears of the fork in the child."""
+    """Has a lock that no thread holds during a fork, and hears of the fork in the child.
+
+    The lock is one that gevent does not replace, as its own can hang between real threads. So it
+    does not keep greenlets apart, and nothing that could switch to one may run while it is held.
+    """
 
     def __init__(self) -> None:
-        self.lock = Lock()
+        self.lock = RLock()
         with _registry_lock:
             _registry.add(self)
 
@@ -20,7 +24,7 @@ class ForkSafe:
 
 
 _registry: WeakSet[ForkSafe] = WeakSet()
-_registry_lock = Lock()
+_registry_lock = RLock()
 _held: list[ForkSafe] = []
 
 

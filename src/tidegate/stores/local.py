@@ -85,7 +85,7 @@ class LocalStore(Store):
         return take
 
     def clear(self) -> None:
-        self._transact(lambda txn, _: txn.drop(txn.env.open_db(txn=txn), delete=False), None)
+        self._transact(lambda txn, _: txn.drop(self._files.env.open_db(txn=txn), False), None)
 
     def close(self) -> None:
         with self._files.lock:

@@ -12,7 +12,6 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from threading import Lock
 from typing import BinaryIO
 from weakref import WeakValueDictionary
 
@@ -232,12 +231,12 @@ def _extend(path: str, size: int) -> int:
 
 
 _opened: WeakValueDictionary[str, LocalFiles] = WeakValueDictionary()
-_opening = Lock()
+_opening = ForkSafe()
 
 
 def files_at(path: str) -> LocalFiles:
     """Return this process's only handle on `path`, since LMDB allows no second one."""
-    with _opening:
+    with _opening.lock:
         files = _opened.get(os.path.realpath(path))
         if files is None:
             files = _opened[os.path.realpath(path)] = LocalFiles(path)

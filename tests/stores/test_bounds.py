@@ -1,0 +1,64 @@
+import pytest
+
+from tidegate import Limiter, open_store
+from tidegate.testing import FakeClock
+
+
+@pytest.fixture(params=["memory", "local"])
+def store_of(request, tmp_path):
+    url = "memory://" if request.param == "memory" else f"local://{tmp_path}"
+    return lambda max_keys: open_store(f"{url}?max_keys={max_keys}", clock=FakeClock())
+
+
+def flood(limiter, keys, prefix="flood", cost=1):
+    most = 0
+    for number in range(keys):
+        limiter.hit(f"{prefix}{number}", cost)
+        most = max(most, limiter.store.count())
+    return most
+
+
+@pytest.mark.parametrize("max_keys", [5, 100, 5000])
+def test_a_flood_frees_no_limited_or_blocked_client(store_of, max_keys, caplog):
+    limiter = Limiter("api", "10/hour", store=store_of(max_keys))
+    limited = max_keys * 3 // 5
+    flood(limiter, limited, "limited", cost=10)
+    limiter.block("blocked", "1h")
+    assert flood(limiter, 4 * max_keys + 100) <= max_keys * 1.04
+    assert not any(limiter.peek(f"limited{number}") for number in range(limited))
+    assert not limiter.hit("blocked")
+    assert ["is full" in message for message in caplog.messages] == [True]
+
+
+def test_blocks_outlast_a_flood_of_limited_keys(store_of):
+    limiter = Limiter("api", "1/hour", store=store_of(2000))
+    limiter.block("blocked", "1h")
+    assert flood(limiter, 10_000) <= 2000 * 1.04
+    assert not limiter.hit("blocked")
+
+
+def test_those_with_the_most_left_go_first(store_of):
+    limiter = Limiter("api", "10/hour", store=store_of(1000))
+    flood(limiter, 400, "light", cost=1)
+    flood(limiter, 400, "heavy", cost=8)
+    flood(limiter, 3000, "middling", cost=4)
+    assert {limiter.peek(f"heavy{number}").remaining for number in range(400)} == {2}
+    assert {limiter.peek(f"light{number}").remaining for number in range(400)} == {10}
+
+
+def test_expired_keys_make_room_before_live_ones(store_of, caplog):
+    store = store_of(1000)
+    brief, lasting = Limiter("brief", "1/s", store=store), Limiter("long", "10/day", store=store)
+    flood(lasting, 400, "old")
+    flood(brief, 600)
+    store.clock.advance(2)
+    flood(lasting, 500, "new")
+    assert {lasting.peek(f"old{number}").remaining for number in range(400)} == {9}
+    assert not caplog.messages
+
+
+def test_a_store_that_is_not_full_still_forgets_what_expired(store_of):
+    limiter = Limiter("api", "1/s", store=store_of(1_000_000))
+    for wave in range(20):
+        assert flood(limiter, 1000, f"{wave}:") < 4000
+        limiter.store.clock.advance(2)

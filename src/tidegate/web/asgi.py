@@ -1,0 +1,173 @@
+"""Rate limiting for any ASGI app."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, MutableMapping
+from contextlib import suppress
+from typing import Any, Unpack
+
+from tidegate.errors import RateLimitExceeded
+from tidegate.web.engine import Engine, Options
+from tidegate.web.headers import replacing
+from tidegate.web.inbox import Message, Receive
+from tidegate.web.matching import Rules
+from tidegate.web.refusals import Refusal
+from tidegate.web.request import KEY, ASGIRequest
+
+Scope = MutableMapping[str, Any]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+_STARTS = {
+    "http.response.start": 200,
+    "websocket.http.response.start": 403,
+    "websocket.accept": 101,
+}
+_BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
+
+
+class RateLimitMiddleware:
+    """Decides on each request and WebSocket handshake before `app` sees it."""
+
+    def __init__(self, app: App, rules: Rules | None = None, **options: Unpack[Options]) -> None:
+        self.app = app
+        self.engine = Engine(rules, **options)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] not in ("http", "websocket"):
+            await self.app(scope, receive, send)
+            return
+        request = scope.get(KEY)
+        if request is not None:
+            await self._inside_another(scope, request, receive, send)
+            return
+        inner = {**scope}
+        request = inner[KEY] = ASGIRequest(inner, receive)
+        exchange = Exchange(request, send, scope)
+        try:
+            refusal = await self.engine.acheck(request)
+            if refusal is None:
+                try:
+                    await self.app(inner, request.receive, exchange.send)
+                except RateLimitExceeded as error:
+                    if exchange.started:
+                        raise
+                    refusal = await (request.engine or self.engine).arefuse(request, error.decision)
+            if refusal is not None:
+                await send_refusal(refusal, inner, request.receive, exchange.send)
+        except Exception:
+            exchange.share_scope()
+            await self.engine.asettle(request, 500)
+            raise
+        finally:
+            if request.held or request.unsettled or request.inbox:
+                await exchange.close()
+            # The scope and the request refer to each other, which only the collector would undo.
+            request.scope = scope
+
+    async def _inside_another(
+        self, scope: Scope, request: ASGIRequest, receive: Receive, send: Send
+    ) -> None:
+        """Add a step to the outer middleware's request, and leave the rest to that one."""
+        here = ASGIRequest(scope)
+        request.method, request.path = here.method, here.path
+        refusal = await self.engine.acheck(request)
+        if refusal is None:
+            await self.app(scope, receive, send)
+        else:
+            await send_refusal(refusal, scope, receive, send)
+
+
+class Exchange:
+    """Passes a response on, unbuffered, adding the headers and freeing slots when it ends."""
+
+    started = False
+    _watcher: asyncio.Future[None] | None = None
+
+    def __init__(self, request: ASGIRequest, send: Send, outer_scope: Scope) -> None:
+        self._request = request
+        self._send = send
+        self._outer_scope = outer_scope
+
+    def send(self, message: Message) -> Awaitable[None]:
+        request = self._request
+        if request.unsettled or request.held:
+            return self._send_and_account(message)
+        if not self.started and message["type"] in _STARTS:
+            message = self._start(message)
+        return self._send(message)
+
+    def share_scope(self) -> None:
+        """Let middleware further out see what the app put in our copy, such as its route."""
+        outer, inner = self._outer_scope, self._request.scope
+        if outer is not inner and len(inner) > len(outer) + 1:
+            outer.update(inner)
+            del outer[KEY]
+
+    async def close(self) -> None:
+        request = self._request
+        if self._watcher:
+            self._watcher.cancel()
+        if request.inbox:
+            request.inbox.close()
+        if request.engine:
+            await request.engine.afinish(request)
+
+    def _start(self, message: Message) -> Message:
+        self.started = True
+        self.share_scope()
+        request = self._request
+        ours = request.engine.byte_headers(request) if request.engine else None
+        if not ours:
+            return message
+        return {**message, "headers": replacing(message.get("headers") or (), ours)}
+
+    async def _send_and_account(self, message: Message) -> None:
+        request, kind = self._request, message["type"]
+        engine = request.engine
+        assert engine is not None
+        if not self.started and kind in _STARTS:
+            await engine.asettle(request, message.get("status", _STARTS[kind]))
+            message = self._start(message)
+        elif kind == "websocket.close":
+            await engine.asettle(request, 403)
+        elif kind in _BODIES and message.get("more_body") and request.held and not self._watcher:
+            self._watcher = asyncio.ensure_future(self._release_when_left(engine))
+        await self._send(message)
+        if kind in _BODIES and not message.get("more_body"):
+            await engine.afinish(request)
+
+    async def _release_when_left(self, engine: Engine) -> None:
+        # Servers may drop what is sent to a client that left, and never tell the sender.
+        if inbox := self._request.listen():
+            await inbox.until_left()
+            await asyncio.shield(engine.afinish(self._request))
+
+
+async def send_refusal(refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
+    """Answer a request or a WebSocket handshake. `send` is to add the engine's headers."""
+    prefix = ""
+    with suppress(OSError):  # the client has left
+        if scope["type"] == "websocket":
+            if (await receive())["type"] != "websocket.connect":
+                return
+            if "websocket.http.response" not in (scope.get("extensions") or ()):
+                await send({"type": "websocket.close", "code": 1008})
+                return
+            prefix = "websocket."
+
+        async def send_http(message: Message) -> None:
+            await send({**message, "type": prefix + message["type"]})
+
+        if refusal.custom is not None:
+            await refusal.custom({"method": "GET", **scope, "type": "http"}, receive, send_http)
+            return
+        headers = [
+            (b"content-type", refusal.content_type.encode()),
+            (b"content-length", b"%d" % len(refusal.body)),
+        ]
+        await send_http(
+            {"type": "http.response.start", "status": refusal.status, "headers": headers}
+        )
+        await send_http({"type": "http.response.body", "body": refusal.body})

@@ -1,0 +1,132 @@
+"""The I/O of admitting a request, once for event loops and once for threads.
+
+The logic above these is written once, as coroutines. With the blocking driver they never suspend,
+so `run_now` takes them to their end with no event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from tidegate.algorithms.operations import Operation
+from tidegate.core.backend import Backend
+from tidegate.core.concurrency import ConcurrencyLimiter, Slot
+from tidegate.core.deciding import PlanClaim, adecide, agive_back, decide, give_back
+from tidegate.core.decision import Decision
+from tidegate.core.waiting import await_turn, wait_turn
+from tidegate.web.request import Request
+
+T = TypeVar("T")
+
+
+class ClientLeftError(Exception):
+    """The client closed its connection while its request waited."""
+
+
+class Blocking:
+    async def resolve(self, answer: Awaitable[T]) -> T:
+        """Finish the call of a rule's async function."""
+        return asyncio.run(_awaited(answer))
+
+    async def decide(self, claims: Sequence[PlanClaim]) -> Decision:
+        return decide(claims)
+
+    async def give_back(self, decision: Decision) -> None:
+        give_back(decision)
+
+    async def run(self, backend: Backend, operation: Operation[T]) -> T:
+        return backend.run(operation)[0]
+
+    async def wait_turn(self, request: Request, decision: Decision) -> bool:
+        return wait_turn(decision)
+
+    async def acquire(
+        self, request: Request, slots: ConcurrencyLimiter, key: str, timeout: float
+    ) -> Slot | None:
+        return slots.acquire(key, timeout=timeout)
+
+    async def release(self, slot: Slot) -> None:
+        slot.release()
+
+
+class Rehearsing(Blocking):
+    """For requests of the past: nobody waits, and how long they were in flight is unknown."""
+
+    async def wait_turn(self, request: Request, decision: Decision) -> bool:
+        return True
+
+    async def acquire(
+        self, request: Request, slots: ConcurrencyLimiter, key: str, timeout: float
+    ) -> Slot | None:
+        return None
+
+
+class Awaiting:
+    async def resolve(self, answer: Awaitable[T]) -> T:
+        return await answer
+
+    async def decide(self, claims: Sequence[PlanClaim]) -> Decision:
+        return await adecide(claims)
+
+    async def give_back(self, decision: Decision) -> None:
+        await agive_back(decision)
+
+    async def run(self, backend: Backend, operation: Operation[T]) -> T:
+        return (await backend.arun(operation))[0]
+
+    async def wait_turn(self, request: Request, decision: Decision) -> bool:
+        return await _unless_left(request, await_turn(decision))
+
+    async def acquire(
+        self, request: Request, slots: ConcurrencyLimiter, key: str, timeout: float
+    ) -> Slot | None:
+        acquiring = slots.aacquire(key, timeout=timeout)
+        return await (_unless_left(request, acquiring) if timeout else acquiring)
+
+    async def release(self, slot: Slot) -> None:
+        await slot.arelease()
+
+
+Driver = Blocking | Awaiting
+
+BLOCKING = Blocking()
+REHEARSING = Rehearsing()
+AWAITING = Awaiting()
+
+
+def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    raise RuntimeError("a blocking driver must not suspend")
+
+
+async def _awaited(answer: Awaitable[T]) -> T:
+    return await answer
+
+
+async def _unless_left(request: Request, waiting: Awaitable[T]) -> T:
+    """Await `waiting` in this task, which keeps its order, and cancel it if the client goes."""
+    inbox = request.listen()
+    if inbox is None:
+        return await waiting
+    try:
+        async with asyncio.timeout(None) as deadline:
+
+            async def watch() -> None:
+                await inbox.until_left()
+                deadline.reschedule(0)
+
+            watcher = asyncio.ensure_future(watch())
+            try:
+                return await waiting
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if inbox.left:
+            raise ClientLeftError from None
+        raise

@@ -1,0 +1,316 @@
+"""The rule engine that every web layer drives. It knows no framework and sends nothing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from functools import cache
+from inspect import isawaitable
+from typing import Any, TypedDict, Unpack
+from weakref import WeakKeyDictionary
+
+from tidegate.core.addresses import DEFAULT_IPV6_PREFIX
+from tidegate.core.deciding import PlanClaim, adecide, decide
+from tidegate.core.decision import REFUSED, Decision, join
+from tidegate.core.outage import check_policy
+from tidegate.errors import ConfigError
+from tidegate.stores.base import Store
+from tidegate.web import admission
+from tidegate.web.drivers import AWAITING, BLOCKING, REHEARSING, ClientLeftError, Driver, run_now
+from tidegate.web.headers import HeaderWriter, Text, as_bytes, as_text, check_formats
+from tidegate.web.matching import (
+    Limits,
+    Match,
+    Rules,
+    as_rules,
+    one_store,
+    unguarded,
+    unguarded_error,
+)
+from tidegate.web.networks import Network
+from tidegate.web.policy import load_policy, merge_policy
+from tidegate.web.proxies import Proxies
+from tidegate.web.refusals import PROBLEM, Refusal, refusal_for
+from tidegate.web.request import Request
+from tidegate.web.rules import NESTED, PREFLIGHT, custom_key
+
+
+class Options(TypedDict, total=False):
+    """What every web layer takes beside `rules`."""
+
+    policy: str | os.PathLike[str] | None
+    store: str | Store | None
+    on_outage: str
+    trusted_proxies: Network | Iterable[Network] | int | None
+    proxy_header: str
+    ipv6_prefix: int
+    allow: Network | Iterable[Network] | None
+    deny: Network | Iterable[Network] | None
+    headers: str | Iterable[str] | None
+    on_refusal: str | Callable[[Any, Decision], object] | None
+    max_queue: int
+    enabled: bool
+
+
+class Engine:
+    """A web layer calls `check`, sends the refusal or runs the app, and calls `finish`.
+
+    Before the response starts, it calls `settle` and adds `text_headers` or `byte_headers`.
+    """
+
+    def __init__(self, rules: Rules | None = None, **options: Unpack[Options]) -> None:
+        known = ["rules", *Options.__annotations__]
+        given: dict[str, Any] = {"rules": rules, **options}
+        policy = given.pop("policy", None)
+        for name in given:
+            if name not in known:
+                raise ConfigError(
+                    f"there is no option {name!r}; the options are {', '.join(known)}"
+                )
+        if policy is None:
+            self._configure(**given)
+            return
+        merged = merge_policy(load_policy(policy), given)
+        try:
+            self._configure(**merged)
+        except ConfigError as error:
+            raise ConfigError(f"{os.fspath(policy)}: {error}") from None
+
+    def _configure(
+        self,
+        rules: Rules | None,
+        store: str | Store | None = None,
+        on_outage: str = "local",
+        trusted_proxies: Network | Iterable[Network] | int | None = None,
+        proxy_header: str = "X-Forwarded-For",
+        ipv6_prefix: int = DEFAULT_IPV6_PREFIX,
+        allow: Network | Iterable[Network] | None = None,
+        deny: Network | Iterable[Network] | None = None,
+        headers: str | Iterable[str] | None = "draft-6",
+        on_refusal: str | Callable[[Any, Decision], object] | None = None,
+        max_queue: int = 1000,
+        enabled: bool = True,
+    ) -> None:
+        self.rules = as_rules(rules)
+        for rule in unguarded(self.rules):
+            raise unguarded_error(rule)
+        self.store = one_store(self.rules, store)
+        self.on_outage = check_policy(on_outage)
+        self.limits = Limits(self.rules, self.store, on_outage)
+        self.proxies = Proxies(trusted_proxies, proxy_header, ipv6_prefix, allow, deny)
+        formats = check_formats(headers)
+        self._text = HeaderWriter(formats, as_text)
+        self._bytes = HeaderWriter(formats, as_bytes)
+        self._problem = on_refusal in ("problem+json", PROBLEM)
+        if not (on_refusal is None or self._problem or callable(on_refusal)):
+            raise ConfigError(
+                "on_refusal must be 'problem+json' or a function of the request and the decision, "
+                f"not {on_refusal!r}"
+            )
+        self._on_refusal = on_refusal if callable(on_refusal) else None
+        if type(max_queue) is not int or max_queue < 0:
+            raise ConfigError(f"max_queue must be a whole number, 0 or more, not {max_queue!r}")
+        self._queue = admission.Queue(max_queue)
+        if not isinstance(enabled, bool):
+            raise ConfigError(f"enabled must be true or false, not {enabled!r}")
+        self.enabled = enabled
+
+    def check(self, request: Request, limits: Limits | None = None) -> Refusal | None:
+        """Decide on the engine's rules, or on a route's `limits`. None admits the request."""
+        work = self._begin(request, limits)
+        if not isinstance(work, list):
+            return work and run_now(self._admit(BLOCKING, request, *work))
+        decision = decide(work)
+        if decision._flags & REFUSED or request.decision is not None:
+            return run_now(self._conclude(BLOCKING, request, decision))
+        request.decision = decision
+        return None
+
+    async def acheck(self, request: Request, limits: Limits | None = None) -> Refusal | None:
+        work = self._begin(request, limits)
+        if not isinstance(work, list):
+            return work and await self._admit(AWAITING, request, *work)
+        decision = await adecide(work) if work[0][0].backend.store.remote else decide(work)
+        if decision._flags & REFUSED or request.decision is not None:
+            return await self._conclude(AWAITING, request, decision)
+        request.decision = decision
+        return None
+
+    def rehearse(self, request: Request, status: int | None) -> bool:
+        """Decide and settle a past request, with no waiting and no concurrency caps.
+
+        Returns whether it is admitted. `request.decision` stays None if no rate was asked.
+        """
+        work = self._begin(request, None)
+        if isinstance(work, list):
+            request.decision = decision = decide(work)
+            return not decision._flags & REFUSED
+        if work and run_now(self._admit(REHEARSING, request, *work)):
+            return False
+        if request.unsettled:
+            run_now(admission.settle(REHEARSING, request, status))
+        return True
+
+    def refuse(self, request: Request, decision: Decision) -> Refusal:
+        """Answer a RateLimitExceeded that the app raised. No quota headers go with it."""
+        return run_now(self._refuse(BLOCKING, request, decision, quota=False))
+
+    async def arefuse(self, request: Request, decision: Decision) -> Refusal:
+        return await self._refuse(AWAITING, request, decision, quota=False)
+
+    def settle(self, request: Request, status: int | None) -> None:
+        """Keep or refund the charges of rules with `count`. Only the first call does anything."""
+        if request.unsettled:
+            run_now(admission.settle(BLOCKING, request, status))
+
+    async def asettle(self, request: Request, status: int | None) -> None:
+        if request.unsettled:
+            await admission.settle(AWAITING, request, status)
+
+    def finish(self, request: Request) -> None:
+        """Free the request's slots, and keep any charge that no response has settled."""
+        if request.held:
+            run_now(admission.release(BLOCKING, request))
+        self.settle(request, None)
+
+    async def afinish(self, request: Request) -> None:
+        if request.held:
+            await admission.release(AWAITING, request)
+        await self.asettle(request, None)
+
+    def text_headers(self, request: Request) -> list[tuple[str, str]]:
+        """Return the headers for the response, whether it is the app's or a refusal."""
+        if request.refusal is None and request.decision is not None:
+            return self._text.write(request.decision)
+        return _refusal_headers(request, self._text)
+
+    def byte_headers(self, request: Request) -> list[tuple[bytes, bytes]]:
+        if request.refusal is None and request.decision is not None:
+            return self._bytes.write(request.decision)
+        return _refusal_headers(request, self._bytes)
+
+    def meet(self, request: Request) -> None:
+        """Work out who the client is, and make this the engine that a route's limit inherits."""
+        outer, request.engine = request.engine, self
+        if outer is None or self.proxies.declared:
+            node = self.proxies.client(request)
+        else:
+            node = self.proxies.describe(request.address)
+        request.address, request.client_ip, _, _, request.exempt, request.denied = node
+
+    def _begin(
+        self, request: Request, limits: Limits | None
+    ) -> list[PlanClaim] | tuple[Match | None, str] | None:
+        """Return the claims if they are all there is to it, else what `_admit` needs, if any."""
+        space = ""
+        outer = request.engine
+        if outer is not self:
+            self.meet(request)
+            # An app mounted in another must not charge the outer one's counter of the same name.
+            if outer is not None and outer.limits.names & self.limits.names:
+                space = NESTED
+        if not self.enabled:
+            return None
+        if request.denied:
+            return None, space
+        if request.exempt:
+            return None
+        method = request.method
+        if method == "OPTIONS" and request.header("access-control-request-method"):
+            space += PREFLIGHT
+        match = (limits or self.limits).match(method, request.path)
+        if match.plain is None:
+            return match, space
+        claims = []
+        for limiter, header, cost in match.plain:
+            own = header and header(request)
+            key = custom_key(own) if own else request.client_ip
+            claims.append((limiter._plan, space + key, cost, 0))
+        return claims or None
+
+    async def _admit(
+        self, io: Driver, request: Request, match: Match | None, space: str
+    ) -> Refusal | None:
+        if match is None:
+            request.refusal = Refusal(403, "forbidden", problem=self._wants_problem(request))
+            return request.refusal
+        try:
+            decision, full = await admission.admit(io, request, match, space, self._queue)
+        except ClientLeftError:
+            request.refusal = Refusal(499, "the client left while its request waited")
+            return request.refusal
+        if full is not None:
+            return await self._refuse(io, request, full, quota=False)
+        return None if decision is None else await self._conclude(io, request, decision)
+
+    async def _conclude(self, io: Driver, request: Request, decision: Decision) -> Refusal | None:
+        earlier = request.decision
+        request.decision = decision if earlier is None else join([*earlier.parts, *decision.parts])
+        return None if decision else await self._refuse(io, request, decision, quota=True)
+
+    async def _refuse(
+        self, io: Driver, request: Request, decision: Decision, *, quota: bool
+    ) -> Refusal:
+        refusal = refusal_for(decision, quota=quota, problem=self._wants_problem(request))
+        request.refusal = refusal
+        if self._on_refusal and refusal.status == 429:
+            subject = request if request.native is None else request.native
+            answer = self._on_refusal(subject, decision)
+            if isawaitable(answer):
+                answer = await io.resolve(answer)
+            refusal.replace(answer)
+        return refusal
+
+    def _wants_problem(self, request: Request) -> bool:
+        return self._problem or PROBLEM in (request.header("accept") or "")
+
+
+class RouteLimit:
+    """A route's own rules: a second step, on the store and settings of the request's engine."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = as_rules(rules)
+        self._own_store = one_store(self.rules, None)
+        self._unguarded = unguarded(self.rules)
+        self._by_engine: WeakKeyDictionary[Engine, Limits] = WeakKeyDictionary()
+
+    def check(self, request: Request) -> Refusal | None:
+        engine = request.engine or default_engine()
+        return engine.check(request, self._limits(engine, request))
+
+    async def acheck(self, request: Request) -> Refusal | None:
+        engine = request.engine or default_engine()
+        return await engine.acheck(request, self._limits(engine, request))
+
+    def limits(self, engine: Engine) -> Limits:
+        """Return the rules with their counters, as they are under `engine`."""
+        limits = self._by_engine.get(engine)
+        if limits is None:
+            store = engine.store if self._own_store is None else self._own_store
+            limits = self._by_engine[engine] = Limits(self.rules, store, engine.on_outage)
+        return limits
+
+    def _limits(self, engine: Engine, request: Request) -> Limits:
+        for rule in self._unguarded:
+            first_step = engine.limits.match(request.method, request.path).costs
+            if not any(limit.rule.caps_addresses(rule) for limit, _ in first_step):
+                raise unguarded_error(rule)
+        return self.limits(engine)
+
+
+@cache
+def default_engine() -> Engine:
+    """Return the settings of a route's limit where no middleware runs."""
+    return Engine()
+
+
+def _refusal_headers(request: Request, writer: HeaderWriter[Text]) -> list[tuple[Text, Text]]:
+    refusal = request.refusal
+    if refusal is None:
+        return []
+    decision = request.decision
+    headers = writer.write(decision) if refusal.quota and decision is not None else []
+    if refusal.retry_after is not None:
+        headers.insert(0, writer.encode("Retry-After", str(refusal.retry_after)))
+    headers.append(writer.encode("Cache-Control", "no-store"))
+    return headers

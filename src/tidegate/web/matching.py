@@ -1,0 +1,174 @@
+"""Rules with their counters, and finding those that cover a request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tidegate.core.concurrency import ConcurrencyLimiter
+from tidegate.core.limiter import Limiter
+from tidegate.errors import ConfigError
+from tidegate.stores.base import Store
+from tidegate.web.paths import PathTree, folded, readings
+from tidegate.web.request import client_ip
+from tidegate.web.rules import HeaderKey, Rule
+
+Rules = str | Rule | Iterable[str | Rule]
+
+_REMEMBERED_PATHS = 4096
+_LONGEST_REMEMBERED = 256
+_STRICTEST_FIRST = ("raise", "deny", "local", "allow")
+
+
+class Limit:
+    """A rule on a store. `limiter` is None without a rate, and `slots` without a concurrency."""
+
+    def __init__(self, rule: Rule, store: str | Store | None, on_outage: str) -> None:
+        self.rule = rule
+        self.on_outage = on_outage = rule.on_outage or on_outage
+        self.limiter = self.slots = None
+        try:
+            if rule.rate is not None:
+                self.limiter = Limiter(
+                    rule.name,
+                    # A function names the rate of every request, so this one is never used.
+                    "0/second" if callable(rule.rate) else rule.rate,
+                    algorithm=rule.algorithm,
+                    store=store,
+                    # Charges that may yet be refunded must not start a block.
+                    block=None if rule.counts else rule.block,
+                    on_outage=on_outage,
+                    shadow=rule.shadow,
+                )
+            if rule.concurrency is not None:
+                self.slots = ConcurrencyLimiter(
+                    rule.name,
+                    rule.concurrency,
+                    lease=rule.lease,
+                    store=store,
+                    on_outage=on_outage,
+                    shadow=rule.shadow,
+                )
+        except ConfigError as error:
+            raise ConfigError(f"rule {rule.name!r}: {error}") from None
+        key = rule.key
+        self.header = key if isinstance(key, HeaderKey) else None
+        self.plain = (
+            (key is client_ip or self.header is not None)
+            and not (callable(rule.rate) or callable(rule.cost))
+            and not (rule.skip or rule.counts or rule.max_wait or rule.concurrency)
+        )
+        """Whether one call to the store is all that it takes."""
+
+
+class Match(NamedTuple):
+    """The limits over one method and path, each with its cost, unless a function gives that."""
+
+    costs: list[tuple[Limit, int]]
+    plain: list[tuple[Limiter, HeaderKey | None, int]] | None
+    """The same, if all of them are plain."""
+
+
+class Limits:
+    """Rules that are decided together, on one store."""
+
+    def __init__(self, rules: Sequence[Rule], store: str | Store | None, on_outage: str) -> None:
+        self.store = store
+        self.all = [Limit(rule, store, on_outage) for rule in rules]
+        self.names = frozenset(rule.name for rule in rules)
+        # The first claim's outage policy applies to them all.
+        self._ranked = sorted(
+            self.all, key=lambda limit: (limit.rule.shadow, _STRICTEST_FIRST.index(limit.on_outage))
+        )
+        self._tree: PathTree[int] = PathTree()
+        for rank, limit in enumerate(self._ranked):
+            for pattern in limit.rule.patterns:
+                self._tree.add(folded(pattern), rank)
+        self._by_path = any(rule.cost_table or any(rule.patterns) for rule in rules)
+        self._matches: dict[tuple[str, str], Match] = {}
+
+    def match(self, method: str, path: str) -> Match:
+        if not self._by_path:
+            path = ""
+        match = self._matches.get((method, path))
+        if match is None:
+            match = self._find(method.upper(), path)
+            if len(method) + len(path) <= _LONGEST_REMEMBERED:
+                if len(self._matches) >= _REMEMBERED_PATHS:
+                    self._matches.clear()
+                self._matches[method, path] = match
+        return match
+
+    def _find(self, method: str, path: str) -> Match:
+        path_readings = readings(path)
+        ranks: list[int] = []
+        for segments in path_readings:
+            ranks += self._tree.find(segments)
+        costs = []
+        plain = []
+        for rank in sorted(set(ranks)) if len(ranks) > 1 else ranks:
+            limit = self._ranked[rank]
+            rule = limit.rule
+            if rule.methods is not None and method not in rule.methods:
+                continue
+            if isinstance(rule.cost, int):
+                cost = rule.cost
+            else:
+                cost = rule.cost_table.cost(path, path_readings) if rule.cost_table else 1
+            costs.append((limit, cost))
+            if limit.plain and limit.limiter:
+                plain.append((limit.limiter, limit.header, cost))
+        return Match(costs, plain if len(plain) == len(costs) else None)
+
+
+def as_rules(rules: Rules | None) -> tuple[Rule, ...]:
+    """Bare rates make one rule named "default", which counts by address."""
+    if rules is None:
+        return ()
+    listed = [rules] if isinstance(rules, str) or not isinstance(rules, Iterable) else list(rules)
+    for each in listed:
+        if not isinstance(each, str | Rule):
+            raise ConfigError(
+                f"rules must be a rate such as '100/minute' or a list of Rule(...), not {each!r}"
+            )
+    found = [each for each in listed if isinstance(each, Rule)]
+    if rates := [each for each in listed if isinstance(each, str)]:
+        found.insert(0, Rule("default", "; ".join(rates)))
+    names = set()
+    for rule in found:
+        if rule.name in names:
+            raise ConfigError(f"two rules are named {rule.name!r}; rename one")
+        names.add(rule.name)
+    return tuple(found)
+
+
+def one_store(rules: Sequence[Rule], store: str | Store | None) -> str | Store | None:
+    """Return the store that `store` and the rules agree on."""
+    for rule in rules:
+        if store is None:
+            store = rule.store
+        elif rule.store is not None and rule.store != store:
+            raise ConfigError(
+                f"rule {rule.name!r} names another store than the rest. Rules that are decided "
+                "together share one, so give store= once, beside rules="
+            )
+    return store
+
+
+def unguarded(rules: Sequence[Rule]) -> list[Rule]:
+    """Return the rules whose key anyone can invent, and that no address rule here covers."""
+    return [
+        rule
+        for rule in rules
+        if isinstance(rule.key, HeaderKey)
+        and not rule.key.verified
+        and not any(other.guards(rule) for other in rules)
+    ]
+
+
+def unguarded_error(rule: Rule) -> ConfigError:
+    return ConfigError(
+        f"rule {rule.name!r} is keyed on {rule.key!r}, and a client can send a new value with "
+        "each request. Add a rule keyed on the client address over the same paths and methods, or "
+        "mark the header as verified=True if something in front of the app checks it"
+    )

@@ -1,0 +1,263 @@
+"""The engine's view of a request, and what has been decided about it so far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl
+
+from tidegate.core.decision import Decision
+from tidegate.web.inbox import Inbox, Receive, socket_is_closed
+from tidegate.web.proxies import CHAIN_TAIL, FORWARDING_HEADERS, Proxies
+
+if TYPE_CHECKING:
+    from tidegate.core.concurrency import Slot
+    from tidegate.web.admission import Charge
+    from tidegate.web.engine import Engine
+    from tidegate.web.refusals import Refusal
+
+KEY = "tidegate"
+"""Where the request is kept in an ASGI scope or a WSGI environ."""
+
+_FORWARDING = frozenset(name.encode() for name in FORWARDING_HEADERS)
+_NO_PROXIES = Proxies()
+
+
+class Request:
+    """What a rule's functions receive from the ASGI and WSGI middleware.
+
+    Made directly, it describes a request that no server carries. `path` is decoded, and the names
+    in `headers` are in lower case.
+    """
+
+    # Most requests leave most of these alone, so their defaults stay on the class.
+    client_ip = ""
+    """The client's address as it is counted, once an engine has met the request."""
+    address = ""
+    """The same address as the server or the proxy spelled it."""
+    decision: Decision | None = None
+    """Every rate decision so far, speaking for the tightest."""
+    native: Any = None
+    """A framework's own request, which functions then receive in place of this one."""
+    engine: Engine | None = None
+    exempt = False
+    denied = False
+    in_flight = False
+    """Whether a WSGI layer is running the app. An environ may be used again afterwards."""
+    refusal: Refusal | None = None
+    unsettled: tuple[Charge, ...] = ()
+    held: tuple[Slot, ...] = ()
+
+    def __init__(
+        self, method: str, path: str, peer: str = "", headers: Mapping[str, str] | None = None
+    ) -> None:
+        self.method = method
+        self.path = path
+        self.peer = peer
+        self._headers = headers or {}
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """The headers, by name in any letter case."""
+        return _Headers(self)
+
+    @property
+    def query_params(self) -> dict[str, str]:
+        return dict(parse_qsl(self._query(), keep_blank_values=True))
+
+    @property
+    def cookies(self) -> dict[str, str]:
+        pairs = (pair.partition("=") for pair in (self.header("cookie") or "").split(";"))
+        return {name.strip(): value.strip() for name, equals, value in pairs if equals}
+
+    def header(self, name: str) -> str | None:
+        """Return the value that the app sees for a header, whose `name` is in lower case."""
+        return self._headers.get(name)
+
+    def forwarded(self, name: str) -> str:
+        """Return the end of all of a forwarding header's lines, joined in order."""
+        return (self.header(name) or "")[-CHAIN_TAIL:]
+
+    def was_forwarded(self) -> bool:
+        return any(self.header(name) for name in FORWARDING_HEADERS)
+
+    def peer_was_rewritten(self) -> bool:
+        return False
+
+    def has_left(self) -> bool:
+        """Return whether the client is known to have closed its connection."""
+        return False
+
+    def listen(self) -> Inbox | None:
+        """Return a way to wait for the client to leave, where the server offers one."""
+        return None
+
+    def _header_names(self) -> list[str]:
+        return list(self._headers)
+
+    def _query(self) -> str:
+        return ""
+
+
+class ASGIRequest(Request):
+    inbox: Inbox | None = None
+
+    def __init__(self, scope: MutableMapping[str, Any], receive: Receive | None = None) -> None:
+        self.scope = scope
+        self._receive = receive
+        self.method = scope.get("method", "GET")
+        path = scope["path"]
+        root = scope.get("root_path")
+        # Some servers put the root path in front of the path, and some do not.
+        if root and path.startswith(root) and path[len(root) : len(root) + 1] in ("", "/"):
+            path = path[len(root) :]
+        self.path = path
+        client = scope.get("client")
+        self.peer = (client[0] or "") if client else ""
+
+    def receive(self) -> Any:
+        """Stand in for the server's `receive`, with what was read while the request waited."""
+        assert self._receive is not None
+        return self.inbox.receive() if self.inbox else self._receive()
+
+    def header(self, name: str) -> str | None:
+        # Frameworks read the first of several lines, so a second must not make a new key.
+        wanted = name.encode()
+        for line, value in self.scope.get("headers", ()):
+            if line.lower() == wanted:
+                return str(value, "latin-1")
+        return None
+
+    def forwarded(self, name: str) -> str:
+        wanted = name.encode()
+        chain = b""
+        for line, value in self.scope.get("headers", ()):
+            if line.lower() == wanted:
+                value = value[-CHAIN_TAIL:]
+                chain = chain[-CHAIN_TAIL:] + b"," + value if chain else value
+        return chain.decode("latin-1")
+
+    def was_forwarded(self) -> bool:
+        for line, _ in self.scope.get("headers", ()):  # noqa: SIM110 - any() takes twice as long
+            if line.lower() in _FORWARDING:
+                return True
+        return False
+
+    def peer_was_rewritten(self) -> bool:
+        # No connection comes from port 0.
+        return bool(self.peer and self.scope["client"][1] == 0 and self.header("x-forwarded-for"))
+
+    def has_left(self) -> bool:
+        return self.inbox is not None and self.inbox.left
+
+    def listen(self) -> Inbox | None:
+        if self.inbox is None and self._receive is not None:
+            self.inbox = Inbox(self._receive)
+        return self.inbox
+
+    def _header_names(self) -> list[str]:
+        return [line.decode("latin-1").lower() for line, _ in self.scope.get("headers", ())]
+
+    def _query(self) -> str:
+        return str(self.scope.get("query_string", b""), "utf-8", "replace")
+
+
+class WSGIRequest(Request):
+    def __init__(self, environ: MutableMapping[str, Any]) -> None:
+        self.environ = environ
+        self.method = environ.get("REQUEST_METHOD", "GET")
+        path = environ.get("PATH_INFO", "")
+        self.path = path if path.isascii() else _decoded(path)
+        self.peer = environ.get("REMOTE_ADDR") or ""
+
+    def header(self, name: str) -> str | None:
+        variable = name.upper().replace("-", "_")
+        if variable not in ("CONTENT_TYPE", "CONTENT_LENGTH"):
+            variable = "HTTP_" + variable
+        return self.environ.get(variable)
+
+    def was_forwarded(self) -> bool:
+        environ = self.environ
+        return (
+            "HTTP_X_FORWARDED_FOR" in environ
+            or "HTTP_FORWARDED" in environ
+            or "HTTP_X_REAL_IP" in environ
+        )
+
+    def has_left(self) -> bool:
+        connection = self.environ.get("gunicorn.socket") or self.environ.get("werkzeug.socket")
+        return connection is not None and socket_is_closed(connection)
+
+    def _header_names(self) -> list[str]:
+        return [
+            name.removeprefix("HTTP_").replace("_", "-").lower()
+            for name in self.environ
+            if name.startswith(("HTTP_", "CONTENT_"))
+        ]
+
+    def _query(self) -> str:
+        return _decoded(self.environ.get("QUERY_STRING", ""))
+
+
+class _Headers(Mapping[str, str]):
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def __getitem__(self, name: str) -> str:
+        value = self._request.header(name.lower())
+        if value is None:
+            raise KeyError(name)
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(self._request._header_names()))
+
+    def __len__(self) -> int:
+        return len(set(self._request._header_names()))
+
+
+def request_of(request: Any) -> Request:
+    """Return the view that a Tidegate layer left on any framework's request, or else a new one."""
+    if isinstance(request, Request):
+        return request
+    if isinstance(request, dict):
+        carriers = [request]
+    else:
+        found = (getattr(request, name, None) for name in ("META", "environ", "scope", "env"))
+        carriers = [carrier for carrier in found if isinstance(carrier, dict)]
+    if not carriers:
+        raise TypeError(
+            "expected a web framework's request, an ASGI scope or a WSGI environ, "
+            f"not {type(request).__name__}"
+        )
+    for carrier in carriers:
+        if isinstance(view := carrier.get(KEY), Request):
+            return view
+    carrier = carriers[0]
+    if carrier.get("type") in ("http", "websocket"):
+        return ASGIRequest({"path": "", **carrier})
+    return WSGIRequest(carrier)
+
+
+def client_ip(request: Any) -> str:
+    """Return the client's address as it is counted: "192.0.2.1", "2001:db8::/56" or "unknown".
+
+    It follows the middleware's `trusted_proxies`. With no middleware, it is the peer.
+    """
+    view = request_of(request)
+    if not view.client_ip:
+        view.client_ip = _NO_PROXIES.client(view).key
+    return view.client_ip
+
+
+def decision_for(request: Any) -> Decision | None:
+    """Return the decision on a request, or None if no rate covers it."""
+    return request_of(request).decision
+
+
+def _decoded(text: str) -> str:
+    """Undo WSGI's way of passing bytes as Latin-1."""
+    try:
+        return text.encode("latin-1").decode(errors="replace")
+    except UnicodeEncodeError:
+        return text

@@ -10,17 +10,23 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from tidegate.algorithms.operations import Admit, Claim, Operation, Outcome, Read, Refund
-from tidegate.errors import StoreBusyError, StoreError
+from tidegate.errors import NewerFormatError, StoreBusyError, StoreError
 
 T = TypeVar("T")
 _Steps = Generator[Operation[Any], Any, T]
 
 
-def run_stepwise(run: Callable[[Operation[Any]], Any], operation: Operation[T]) -> T:
-    """Apply `operation` through `run`, which is only ever given operations on one key."""
+def run_stepwise(
+    run: Callable[[Operation[Any]], Any], operation: Operation[T], *, one_server: bool = False
+) -> T:
+    """Apply `operation` through `run`, which is only ever given operations on one key.
+
+    If a step fails, the earlier ones are given back, so `run` should fail at once for a server that
+    is known to be down. With `one_server` they are not: asking it again would double the wait.
+    """
     if len(operation.keys) == 1:
         return cast("T", run(operation))
-    steps = _admit(cast("Admit", operation).claims)
+    steps = _admit(cast("Admit", operation).claims, one_server)
     try:
         step = next(steps)
         while True:
@@ -35,11 +41,14 @@ def run_stepwise(run: Callable[[Operation[Any]], Any], operation: Operation[T]) 
 
 
 async def arun_stepwise(
-    arun: Callable[[Operation[Any]], Awaitable[Any]], operation: Operation[T]
+    arun: Callable[[Operation[Any]], Awaitable[Any]],
+    operation: Operation[T],
+    *,
+    one_server: bool = False,
 ) -> T:
     if len(operation.keys) == 1:
         return cast("T", await arun(operation))
-    steps = _admit(cast("Admit", operation).claims)
+    steps = _admit(cast("Admit", operation).claims, one_server)
     try:
         step = next(steps)
         while True:
@@ -53,7 +62,7 @@ async def arun_stepwise(
         return cast("T", finished.value)
 
 
-def _admit(claims: Sequence[Claim]) -> _Steps[tuple[bool, list[Outcome]]]:
+def _admit(claims: Sequence[Claim], one_server: bool) -> _Steps[tuple[bool, list[Outcome]]]:
     admitted = True
     outcomes = []
     refunds = []
@@ -67,9 +76,9 @@ def _admit(claims: Sequence[Claim]) -> _Steps[tuple[bool, list[Outcome]]]:
                 if cost and outcome[0] <= patience:
                     refunds.append(Refund(terms, key, cost, outcome))
             outcomes.append(outcome)
-    except StoreBusyError:
-        # After any other error the server is away, and asking it again would double the wait.
-        yield from _give_back(refunds)
+    except StoreError as error:
+        if not one_server or isinstance(error, StoreBusyError | NewerFormatError):
+            yield from _give_back(refunds)
         raise
     if admitted:
         return True, outcomes

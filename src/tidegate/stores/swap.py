@@ -81,10 +81,10 @@ class SwapDriver:
         self._tasks = TaskBatcher(self._asettle, width=width, patience=patience)
 
     def run(self, operation: Operation[T]) -> T:
-        return run_stepwise(self._threads.run, operation)
+        return run_stepwise(self._threads.run, operation, one_server=True)
 
     async def arun(self, operation: Operation[T]) -> T:
-        return await arun_stepwise(self._tasks.run, operation)
+        return await arun_stepwise(self._tasks.run, operation, one_server=True)
 
     def forget(self) -> None:
         """Drop the states seen so far. Required only if the server may reuse their versions."""

@@ -50,3 +50,13 @@ def against_fastest(path, times, target=None):
     peers = {name: taken for name, taken in times.items() if name != "tidegate"}
     fastest = min(peers, key=peers.get)
     return Row(path, times["tidegate"], fastest, peers[fastest], target)
+
+
+def each(call, arguments):
+    """Return a contestant that makes `call` with each of `arguments`."""
+
+    def work():
+        for argument in arguments:
+            call(argument)
+
+    return work

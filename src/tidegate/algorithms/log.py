@@ -56,8 +56,7 @@ class SlidingLog(Meter):
         return self._slot(times[:first].tobytes() + times[after:].tobytes())
 
     def wrote(self, record: bytes) -> bool:
-        entries = len(record) - self.size
-        return entries > 0 and entries % 8 == 0 and record[: self.size] == self.label
+        return self.label < record < self.past_label and (len(record) - self.size) % 8 == 0
 
     def live(self, slot: bytes, now: int) -> memoryview:
         """Return the times of the entries that still count."""

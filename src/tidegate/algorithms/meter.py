@@ -24,7 +24,17 @@ HORIZON = 100 * YEAR
 class Meter(ABC):
     """One algorithm at one rate."""
 
-    __slots__ = ("_pack", "_unpack", "capacity", "family", "label", "limit", "period", "size")
+    __slots__ = (
+        "_pack",
+        "_unpack",
+        "capacity",
+        "family",
+        "label",
+        "limit",
+        "past_label",
+        "period",
+        "size",
+    )
 
     kind: ClassVar[bytes]
     fields: ClassVar[int]
@@ -38,6 +48,8 @@ class Meter(ABC):
         self.family = FORMAT + self.kind + seconds
         numbers = b"/%d" % limit if burst == limit else b"/%d/%d" % (limit, burst)
         self.label = self.family + numbers + b":"
+        # Bytes start with `label` exactly when they sort between it and this: the quickest test.
+        self.past_label = self.family + numbers + b";"
         self.size = len(self.label) + 8 * self.fields
         self._pack = Struct(f"<{len(self.label)}s{self.fields}Q").pack
         self._unpack: Callable[[bytes], tuple[int, ...]]
@@ -72,4 +84,4 @@ class Meter(ABC):
 
     def wrote(self, record: bytes) -> bool:
         """Return whether `record` is one undamaged slot of this very rate."""
-        return len(record) == self.size and record[: len(self.label)] == self.label
+        return len(record) == self.size and self.label < record < self.past_label

@@ -115,7 +115,7 @@ def read_mark(slots: Slots, family: bytes) -> tuple[int, bytes]:
 def slot_for(meter: Meter, slots: Slots, now: int) -> bytes:
     """Return `meter`'s slot, carrying over usage that was counted under other numbers."""
     slot = slots.get(meter.family, b"")
-    if not slot or slot[: len(meter.label)] == meter.label:
+    if not slot or meter.label < slot < meter.past_label:
         return slot
     writer = meter_of(slot)
     assert writer is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tidegate.algorithms.admission import weigh
 from tidegate.algorithms.meter import HORIZON, MAX_COUNT, MAX_SPAN
@@ -23,6 +23,7 @@ from tidegate.core.deciding import (
 from tidegate.core.decision import REFUSED, RESERVED, UNCHARGED, Decision, make_decision
 from tidegate.core.events import announce, observers
 from tidegate.core.outage import BUSY, Mode
+from tidegate.core.paced import Paced
 from tidegate.core.plan import Plan
 from tidegate.core.rates import Duration, Rate, parse_duration, parse_rates
 from tidegate.core.waiting import await_turn, tails, wait_turn
@@ -152,6 +153,20 @@ class Limiter:
                 await self.store.clock.asleep(*_pause(decision))
             elif await await_turn(decision):
                 return decision
+
+    def paced(
+        self,
+        key: str | Callable[..., str] = "",
+        cost: int | Callable[..., int] = 1,
+        *,
+        rate: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Paced:
+        """Return `throttle` as a decorator and as a `with` or `async with` block.
+
+        On a decorator, `key` and `cost` may be functions of the call's arguments.
+        """
+        return Paced(self, key, cost, rate, timeout)
 
     def refund(self, decision: Decision) -> None:
         """Undo one admitted hit, once. Does nothing if its window has ended."""

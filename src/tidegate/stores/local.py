@@ -55,31 +55,39 @@ class LocalStore(Store):
     def shortcut(self, name: str, meter: Meter) -> Shortcut:
         files, sweeper, new_hasher = self._files, self._sweeper, self.hasher(name).copy
         lock, time_ns = files.lock, self.clock.time_ns
-        step, label, label_size = meter.step, meter.label, len(meter.label)
+        step, label, past_label = meter.step, meter.label, meter.past_label
 
         def take(key: str, cost: int) -> Outcome | None:
             hasher = new_hasher()
             hasher.update(key.encode())
             digest = hasher.digest()
-            with lock:
+            txn = None
+            # Two `with` blocks would add a tenth to the whole hit.
+            try:
+                lock.acquire()
                 if monotonic() >= files.checked_until:
                     return None
-                try:
-                    with files.env.begin(None, None, True) as txn:
-                        record = txn.get(digest)
-                        if record is None:
-                            if sweeper.countdown <= 0:
-                                return None
-                            sweeper.countdown -= 1
-                            record = b""
-                        elif record[:label_size] != label:
-                            return None
-                        now = time_ns() // 1000
-                        wait, charged = step(record, now, cost)
-                        if not wait:
-                            txn.put(digest, charged)
-                except lmdb.Error:
+                txn = files.env.begin(None, None, True)
+                record = txn.get(digest)
+                if record is None:
+                    if sweeper.countdown <= 0:
+                        return None
+                    sweeper.countdown -= 1
+                    record = b""
+                elif not label < record < past_label:
                     return None
+                now = time_ns() // 1000
+                wait, charged = step(record, now, cost)
+                if not wait:
+                    txn.put(digest, charged)
+                    txn.commit()
+                    txn = None
+            except lmdb.Error:
+                return None
+            finally:
+                if txn is not None:
+                    txn.abort()
+                lock.release()
             return wait, charged, now, record
 
         return take

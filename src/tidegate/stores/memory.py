@@ -62,21 +62,24 @@ class MemoryStore(Store):
         with self._guard.lock:
             table = self._shelf.tables.setdefault(name, {})
         lock, time_ns, sweeper = self._guard.lock, self.clock.time_ns, self._sweeper
-        step, label, label_size = meter.step, meter.label, len(meter.label)
+        step, label, past_label = meter.step, meter.label, meter.past_label
 
         def take(key: str, cost: int) -> Outcome | None:
-            with lock:
+            try:
+                lock.acquire()  # `with` would add a tenth to the whole hit
                 record = table.get(key)
                 if record is None:
                     if sweeper.countdown <= 0 or type(key) is not str or len(key) > _LONGEST_KEY:
                         return None
                     sweeper.countdown -= 1
                     record = b""
-                elif record[:label_size] != label:
+                elif not label < record < past_label:
                     return None
                 now = time_ns() // 1000
                 wait, charged = step(record, now, cost)
                 table[key] = charged
+            finally:
+                lock.release()
             return wait, charged, now, record
 
         return take

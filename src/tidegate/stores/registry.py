@@ -12,8 +12,8 @@ from tidegate.stores.clock import Clock
 
 _REDIS = ("redis", "RedisStore", "redis")
 _POSTGRESQL = ("postgresql", "PostgreSQLStore", "postgresql")
-_DURABLE_OBJECTS = ("cloudflare", "DurableObjectStore", "cloudflare")
-_KV = ("cloudflare_kv", "KVStore", "cloudflare")
+_DURABLE_OBJECTS = ("cloudflare.objects", "DurableObjectStore", "cloudflare")
+_KV = ("cloudflare.kv", "KVStore", "cloudflare")
 
 # Module, class and extra. A module is imported only when a URL asks for it.
 _SCHEMES = {
@@ -33,6 +33,7 @@ _SCHEMES = {
     "memcached": ("memcached", "MemcachedStore", "memcached"),
     "cloudflare+https": _DURABLE_OBJECTS,
     "cloudflare+http": _DURABLE_OBJECTS,
+    "cloudflare+binding": ("cloudflare.binding", "BindingStore", "cloudflare"),
     "cloudflare-kv+https": _KV,
     "cloudflare-kv+http": _KV,
 }

@@ -51,6 +51,7 @@ class Standing(NamedTuple):
     remembered: bool
     now: int
     failures: int = 0
+    """After `reserve`, these include the guesses in flight."""
     account_failures: int = 0
     blocked_pairs: int = 0
 
@@ -69,7 +70,7 @@ def reserve(policy: Policy, tag: bytes, token: bytes, slots: Slots, now: int) ->
         if policy.account and not remembered:
             account.reserve(token, now)
             account.save(slots)
-    return Standing(refusal, remembered, now)
+    return Standing(refusal, remembered, now, ledger.count(pair.failed + pair.flying))
 
 
 def fail(

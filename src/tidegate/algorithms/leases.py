@@ -20,23 +20,23 @@ _LONGEST_LINE = 256
 
 
 def take(
-    token: bytes, limit: int, lease: int, waiting: bool, slots: Slots, now: int
+    token: bytes, limit: int, lease: int, ticket: bytes, slots: Slots, now: int
 ) -> tuple[bool, int, int]:
     """Return whether a slot was taken, how many are in use, and the time.
 
     Free slots go to the line first, or a busy process would hand them round among its own waiters
-    for ever. A refused caller who is `waiting` joins the line.
+    for ever. A refused caller who brings a `ticket` stands in the line under it.
     """
     held = ledger.remove(_held(slots, now), token) if slots else b""
     used = ledger.count(held)
-    if LINE in slots or (waiting and used >= limit):
+    if ticket or LINE in slots:
         line = _line(slots, now)
-        ahead = list(line).index(token) if token in line else len(line)
+        ahead = list(line).index(ticket) if ticket in line else len(line)
         taken = used + ahead < limit
         if taken:
-            line.pop(token, None)
-        elif waiting and ahead < _LONGEST_LINE and line.get(token, 0) < now + _PLACE_KEPT // 2:
-            line[token] = now + _PLACE_KEPT
+            line.pop(ticket, None)
+        elif ticket and ahead < _LONGEST_LINE and line.get(ticket, 0) < now + _PLACE_KEPT // 2:
+            line[ticket] = now + _PLACE_KEPT
         _write_line(slots, line)
     else:
         taken = used < limit

@@ -22,7 +22,7 @@ from tidegate.core.events import announce, observers
 from tidegate.core.gauge import CONCURRENCY, SHORT_WAIT, Gauge
 from tidegate.core.holding import disown, exact_backend, hold, owe
 from tidegate.core.limiter import check_name
-from tidegate.core.outage import DEGRADED, UNAVAILABLE, Mode
+from tidegate.core.outage import Mode
 from tidegate.core.rates import Duration, parse_duration
 from tidegate.core.steps import Steps, arun_steps, run_steps
 from tidegate.errors import ConfigError, RateLimitExceeded
@@ -33,6 +33,7 @@ MAX_SLOTS = 10_000
 _SHORTEST_LEASE = SECOND // 10
 _QUICKEST_POLL = 0.002
 _SLOWEST_POLL = 0.1
+_LONGEST_SLEEP = 3600
 
 _arrivals = count()
 
@@ -81,8 +82,7 @@ class ConcurrencyLimiter:
         `timeout` is how long to wait for one; None waits without end. `limit` overrides the
         limiter's for this call.
         """
-        backend = self._backend
-        place = Place(backend.store, (self._name, check_key(key)), self._lease, backend.on_outage)
+        place = self._place(key)
         gauge = self._gauge if limit is None else self._gauge_for(limit)
         if timeout is None or timeout == math.inf:
             return Slot(place, gauge, math.inf)
@@ -105,13 +105,13 @@ class ConcurrencyLimiter:
 
     def in_use(self, key: str) -> int:
         """Return how many slots `key` holds now."""
-        return self._backend.run(Edit((self._name, check_key(key)), leases.in_use))[0]
+        return run_steps(self._in_use(key))
 
     async def ain_use(self, key: str) -> int:
-        return (await self._backend.arun(Edit((self._name, check_key(key)), leases.in_use)))[0]
+        return await arun_steps(self._in_use(key))
 
     def reset(self, key: str) -> None:
-        """Free the slots of `key`. Holders that are still alive take theirs back when they renew."""
+        """Free the slots of `key`. Holders that are alive take theirs back as they renew."""
         self._backend.run(Forget((self._name, check_key(key))))
 
     async def areset(self, key: str) -> None:
@@ -119,6 +119,17 @@ class ConcurrencyLimiter:
 
     def __repr__(self) -> str:
         return f"ConcurrencyLimiter({self._name!r}, {self.limit})"
+
+    def _place(self, key: str) -> Place:
+        backend = self._backend
+        return Place(backend.store, (self._name, check_key(key)), self._lease, backend.on_outage)
+
+    def _in_use(self, key: str) -> Steps[int]:
+        place = self._place(key)
+        if lane := lanes.open.get(place):
+            yield from lane.catch_up()
+        used: int = (yield self._backend, Edit(place.key, leases.in_use))[0]
+        return used
 
     def _gauge_for(self, limit: int) -> Gauge:
         if type(limit) is not int or not 0 <= limit <= MAX_SLOTS:
@@ -132,7 +143,16 @@ class ConcurrencyLimiter:
 class Slot:
     """One caller's claim on a slot. Truthy if it was allowed."""
 
-    __slots__ = ("__weakref__", "_gauge", "_lane", "_patience", "_place", "_token", "decision")
+    __slots__ = (
+        "__weakref__",
+        "_gauge",
+        "_lane",
+        "_patience",
+        "_place",
+        "_token",
+        "_used",
+        "decision",
+    )
     decision: Decision
 
     def __init__(self, place: Place, gauge: Gauge, patience: float) -> None:
@@ -141,16 +161,19 @@ class Slot:
         self._patience = 0 if gauge.shadow or not gauge.capacity else patience
         self._token = b""
         self._lane: Lane | None = None
+        self._used = False
 
     def __bool__(self) -> bool:
         return bool(self._token and self.decision)
 
     def release(self) -> None:
         """Free the slot. Does nothing if it was refused, or is released already."""
-        run_steps(self._release())
+        if lane := self._leave():
+            run_steps(lane.drop(self._token))
 
     async def arelease(self) -> None:
-        await arun_steps(self._release())
+        if lane := self._leave():
+            await arun_steps(lane.drop(self._token))
 
     def __enter__(self) -> Slot:
         if not self._token:
@@ -169,46 +192,51 @@ class Slot:
         await self.arelease()
 
     def _entered(self) -> Slot:
+        if self._used:
+            raise RuntimeError("a slot serves one `with` block; call limiter.slot() for each")
+        self._used = True
         if not self.decision:
             raise RateLimitExceeded(self.decision)
-        if self._patience < 0:
-            raise RuntimeError("a slot serves one `with` block; call limiter.slot() for each")
-        self._patience = -1
         return self
+
+    def _leave(self) -> Lane | None:
+        self._used = True
+        lane = self._lane
+        return lane if lane and lanes.remove_holder(lane, self._token) else None
 
     def _acquire(self) -> Steps[None]:
         self._token = os.urandom(TOKEN_SIZE)
         arrival = next(_arrivals)
         lane = lanes.open.get(self._place)
-        if lane and lane.is_late():
-            yield from lane.renew()
         if lane and lane.waiters:
             self._refuse(0)
         else:
-            yield from self._take()
+            if lane:
+                yield from lane.catch_up()
+            yield from self._take(b"")
         if self._patience and self._should_wait():
             yield from self._wait(Waiter(arrival))
         if self._lane is None and self.decision.degraded:
-            disown(self._place.store, self._undo(), self._place.lease)
+            disown(self._place.store, self._dropping(self._token))
         if self._lane is None or observers:
             announce(self.decision)
 
-    def _take(self) -> Steps[None]:
+    def _take(self, ticket: bytes) -> Steps[None]:
         store, key, lease, on_outage = place = self._place
         gauge, token = self._gauge, self._token
-        take = Edit(key, partial(leases.take, token, gauge.capacity, lease, self._patience > 0))
-        result, mode = yield from hold(store, on_outage, take, self._undo(), lease)
+        take = Edit(key, partial(leases.take, token, gauge.capacity, lease, ticket))
+        result, mode = yield from hold(store, on_outage, take, self._dropping(token))
         if result is None or not result[0]:
             self._refuse(mode)
             return
         _, used, now = result
         self.decision = gauge.decision(key[1], used, 0, SHORT_WAIT, now, mode)
         self._lane = lanes.add_holder(place, token, ref(self))
-        if mode & DEGRADED and on_outage == "local":
+        if mode:
             self._lane.degraded = True
 
-    def _undo(self) -> Edit[None]:
-        return Edit(self._place.key, partial(leases.drop, self._token))
+    def _dropping(self, token: bytes) -> Edit[None]:
+        return Edit(self._place.key, partial(leases.drop, token))
 
     def _refuse(self, mode: Mode) -> None:
         gauge, place = self._gauge, self._place
@@ -218,43 +246,38 @@ class Slot:
         self.decision = gauge.decision(place.key[1], gauge.capacity, wait, SHORT_WAIT, now, flags)
 
     def _should_wait(self) -> bool:
-        return self._lane is None and not self.decision._flags & UNAVAILABLE
+        return self._lane is None and not self.decision.unavailable
 
     def _wait(self, waiter: Waiter) -> Steps[None]:
+        lane = lanes.add_waiter(self._place, waiter)
+        try:
+            yield from self._stand_in_line(lane, waiter)
+        except BaseException:
+            if lanes.remove_waiter(lane, waiter):
+                owe(lane.place.store, self._dropping(lane.ticket), SHORT_WAIT)
+            raise
+        if lanes.remove_waiter(lane, waiter) and self._lane is None:
+            yield from lane.drop(lane.ticket)
+
+    def _stand_in_line(self, lane: Lane, waiter: Waiter) -> Steps[None]:
         """Only the first waiter asks the store. A release in this process wakes it at once."""
-        store, _, lease, _ = self._place
-        clock = store.clock
+        clock = self._place.store.clock
         started = first_since = monotonic()
         started_on_clock = clock.time_ns()
-        lane = lanes.add_waiter(self._place, waiter)
-        asked = lane.waiters[0] is waiter
-        try:
-            while self._should_wait():
-                left = self._patience - (monotonic() - started)
-                if clock is not SYSTEM_CLOCK:
-                    left = min(left, self._patience - (clock.time_ns() - started_on_clock) / 1e9)
-                if left <= 0:
-                    break
-                if lane.waiters[0] is waiter:
-                    pause = min(_QUICKEST_POLL + (monotonic() - first_since) / 4, _SLOWEST_POLL)
-                    yield waiter, min(left, pause * uniform(0.75, 1))
-                else:
-                    yield waiter, min(left, 3600 if clock is SYSTEM_CLOCK else _SLOWEST_POLL)
-                    first_since = monotonic()
-                if lane.waiters[0] is waiter:
-                    asked = True
-                    if lane.is_late():
-                        yield from lane.renew()
-                    yield from self._take()
-            if asked and self._lane is None:
-                yield from lane.drop(self._token)
-        except BaseException:
-            if asked:
-                owe(store, self._undo(), lease)
-            raise
-        finally:
-            lanes.remove_waiter(lane, waiter)
-
-    def _release(self) -> Steps[None]:
-        if self._lane and lanes.remove_holder(self._lane, self._token):
-            yield from self._lane.drop(self._token)
+        while self._should_wait():
+            waited = monotonic() - started
+            if clock is not SYSTEM_CLOCK:
+                waited = max(waited, (clock.time_ns() - started_on_clock) / 1e9)
+            left = self._patience - waited
+            if left <= 0:
+                return
+            if lane.waiters[0] is waiter:
+                pause = min(_QUICKEST_POLL + (monotonic() - first_since) / 4, _SLOWEST_POLL)
+                yield waiter, min(left, pause * uniform(0.75, 1))
+            else:
+                # Nothing wakes a sleeper when a fake clock is moved.
+                yield waiter, min(left, _LONGEST_SLEEP if clock is SYSTEM_CLOCK else _SLOWEST_POLL)
+                first_since = monotonic()
+            if lane.waiters[0] is waiter:
+                yield from lane.catch_up()
+                yield from self._take(lane.ticket)

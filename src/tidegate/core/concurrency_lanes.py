@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from bisect import bisect_left, insort
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
-from threading import TIMEOUT_MAX, Event
+from threading import Event
 from typing import NamedTuple
 
 from tidegate.algorithms import leases
+from tidegate.algorithms.ledger import TOKEN_SIZE
 from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Edit
+from tidegate.core import steps
 from tidegate.core.holding import let_go, on_this_host
 from tidegate.core.steps import Background, Steps
 from tidegate.errors import StoreBusyError, StoreError
@@ -20,6 +23,8 @@ from tidegate.stores.base import Store
 from tidegate.stores.forks import ForkSafe
 
 _RENEWALS_PER_LEASE = 4
+_MOST_RENEWERS = 8
+_LANES_IN_A_RUN = 32
 _arrival = attrgetter("arrival")
 
 
@@ -48,7 +53,7 @@ class Waiter:
         bell = Event()
         self._ring = bell.set
         if not self._woken:
-            bell.wait(min(seconds, TIMEOUT_MAX))
+            bell.wait(seconds)
         self._woken = False
 
     async def arun(self, seconds: float) -> None:
@@ -68,38 +73,48 @@ class Waiter:
 class Lane:
     """One key's holders and waiters. It exists only while it has some."""
 
-    __slots__ = ("degraded", "holders", "place", "renewed", "waiters")
+    __slots__ = ("degraded", "holders", "place", "renewed", "renewing", "ticket", "waiters")
 
     def __init__(self, place: Place) -> None:
         self.place = place
         self.holders: dict[bytes, Callable[[], object]] = {}
         """Weak references by token, so that a slot that was lost unreleased is not kept alive."""
         self.waiters: list[Waiter] = []
+        self.ticket = b""
+        """Stands for all the waiters in the store's line."""
         self.renewed = place.store.clock.time_ns()
+        self.renewing = False
         self.degraded = False
         """Whether leases were also written to this host's stand-in for the store."""
 
-    def is_late(self) -> bool:
-        """Return whether a renewal was missed, as when the clock jumps or the process is paused."""
+    def is_older_than(self, share: float) -> bool:
+        """Return whether more than this share of a lease has passed since the last renewal."""
         age = self.place.store.clock.time_ns() - self.renewed
-        return age // 1000 > self.place.lease // 2
+        return not 0 <= age // 1000 <= self.place.lease * share
+
+    def catch_up(self) -> Steps[None]:
+        """Make up for a renewal that was missed, as when the clock jumps or the process pauses."""
+        if self.is_older_than(1 / 2):
+            yield from self.renew()
 
     def renew(self) -> Steps[None]:
         store, key, lease, on_outage = self.place
         with lanes.lock:
             holders = self.holders.copy()
-        self.renewed = store.clock.time_ns()
+        began = store.clock.time_ns()
         tokens = [token for token, holder in holders.items() if holder() is not None]
-        if tokens:
-            renewal = Edit(key, partial(leases.renew, tokens, lease))
-            try:
+        renewal = Edit(key, partial(leases.renew, tokens, lease))
+        try:
+            if tokens:
                 yield store, renewal
-            except StoreBusyError:
-                pass  # the lease outlasts two more tries
-            except StoreError:
-                if store.remote and on_outage == "local":
-                    self.degraded = True
-                    on_this_host(store, renewal)
+        except StoreBusyError:
+            pass  # the lease outlasts two more tries
+        except StoreError:
+            self.degraded = True
+            on_this_host(store, on_outage, renewal)
+        finally:
+            self.renewed = began
+            self.renewing = False
         for token, holder in holders.items():
             # The renewal may have brought back a lease that was released meanwhile.
             if holder() is None or token not in self.holders:
@@ -107,12 +122,12 @@ class Lane:
                 yield from self.drop(token)
 
     def drop(self, token: bytes) -> Steps[None]:
-        store, key, lease, _ = self.place
+        store, key, lease, on_outage = self.place
         operation = Edit(key, partial(leases.drop, token))
         try:
             if self.degraded:
-                on_this_host(store, operation)
-            yield from let_go(store, operation, lease)
+                on_this_host(store, on_outage, operation)
+            yield from let_go(store, on_outage, operation, lease)
         finally:
             for first in self.waiters[:1]:
                 first.wake()
@@ -122,23 +137,28 @@ class _Lanes(ForkSafe):
     def __init__(self) -> None:
         super().__init__()
         self.open: dict[Place, Lane] = {}
-        self._rounds: dict[int, Steps[None]] = {}
-        """The next round of renewals for each length of lease."""
-        self._background = Background("tidegate-leases")
+        self._leases: set[int] = set()
+        """The lengths of lease for which a round of renewals is planned."""
+        self._timer = Background("tidegate-leases")
+        self._renewers = [Background("tidegate-renewals") for _ in range(_MOST_RENEWERS)]
 
     def after_fork(self) -> None:
         # The parent's slots stay the parent's: a child neither renews nor releases them.
         for lane in self.open.values():
             lane.holders.clear()
         self.open.clear()
-        self._rounds.clear()
+        self._leases.clear()
 
     def add_holder(self, place: Place, token: bytes, holder: Callable[[], object]) -> Lane:
         with self.lock:
             lane = self._lane(place)
             lane.holders[token] = holder
-        if place.lease not in self._rounds:
-            self._plan_round(place.lease)
+            planned = place.lease in self._leases
+            self._leases.add(place.lease)
+        if not steps.HAS_THREADS:
+            self._later(place.lease, self._tend(lane, token))
+        elif not planned:
+            self._later(place.lease, self._renew_all(place.lease))
         return lane
 
     def remove_holder(self, lane: Lane, token: bytes) -> bool:
@@ -150,17 +170,21 @@ class _Lanes(ForkSafe):
     def add_waiter(self, place: Place, waiter: Waiter) -> Lane:
         with self.lock:
             lane = self._lane(place)
+            lane.ticket = lane.ticket or os.urandom(TOKEN_SIZE)
             insort(lane.waiters, waiter, key=_arrival)
         return lane
 
-    def remove_waiter(self, lane: Lane, waiter: Waiter) -> None:
+    def remove_waiter(self, lane: Lane, waiter: Waiter) -> bool:
+        """Return whether it was the last."""
         with self.lock:
             index = bisect_left(lane.waiters, waiter.arrival, key=_arrival)
             del lane.waiters[index]
             promoted = lane.waiters[:1] if index == 0 else []
+            last = not lane.waiters
             self._close_if_idle(lane)
         for first in promoted:
             first.wake()
+        return last
 
     def _lane(self, place: Place) -> Lane:
         lane = self.open.get(place)
@@ -172,19 +196,29 @@ class _Lanes(ForkSafe):
         if not lane.holders and not lane.waiters and self.open.get(lane.place) is lane:
             del self.open[lane.place]
 
-    def _plan_round(self, lease: int) -> None:
-        steps = self._renew_all(lease)
-        if self._rounds.setdefault(lease, steps) is steps:
-            self._background.later(lease / SECOND / _RENEWALS_PER_LEASE, steps)
+    def _later(self, lease: int, renewal: Steps[None]) -> None:
+        self._timer.later(lease / SECOND / _RENEWALS_PER_LEASE, renewal)
 
     def _renew_all(self, lease: int) -> Steps[None]:
         with self.lock:
-            del self._rounds[lease]
             due = [lane for place, lane in self.open.items() if place.lease == lease]
-        if due:
-            self._plan_round(lease)
-        for lane in due:
-            yield from lane.renew()
+            if not due:
+                self._leases.remove(lease)
+                return
+        self._later(lease, self._renew_all(lease))
+        # One thread could not renew many keys in time on a store that is far away.
+        for index, lane in enumerate(due):
+            if not lane.renewing:
+                lane.renewing = True
+                self._renewers[index // _LANES_IN_A_RUN % _MOST_RENEWERS].later(0, lane.renew())
+        yield from ()  # a conversation, though it has nothing to ask itself
+
+    def _tend(self, lane: Lane, token: bytes) -> Steps[None]:
+        """Renew for one holder. A Worker's tasks end with their request, so none serves all."""
+        if token in lane.holders:
+            self._later(lane.place.lease, self._tend(lane, token))
+            if lane.is_older_than(1 / 8):
+                yield from lane.renew()
 
 
 lanes = _Lanes()

@@ -5,6 +5,7 @@ Slots and login guesses are both such places.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from tidegate.stores.base import Store
 T = TypeVar("T")
 
 _MOST_OWED = 10_000
+_DOUBTED_FOR = 60 * SECOND
 _FIRST_RETRY = 0.02
 _SLOWEST_RETRY = 2.0
 
@@ -36,7 +38,7 @@ def exact_backend(user: str, store: str | Store | None, on_outage: str) -> Backe
 
 
 def hold(
-    store: Store, policy: str, take: Operation[T], undo: Operation[Any], lasts: int
+    store: Store, policy: str, take: Operation[T], undo: Operation[Any]
 ) -> Steps[tuple[T | None, Mode]]:
     """Run `take` under an outage policy. The result is None if that, or a busy store, refuses.
 
@@ -51,18 +53,20 @@ def hold(
             return None, DEGRADED | UNAVAILABLE
         return without_store(store, policy, take, error)
     except BaseException:
-        disown(store, undo, lasts)
+        disown(store, undo)
         raise
 
 
-def disown(store: Store, undo: Operation[Any], lasts: int) -> None:
+def disown(store: Store, undo: Operation[Any]) -> None:
     """Give up, in the background, a place that was asked for with no answer."""
-    owe(store, undo, lasts)
-    # The first one may overtake the request, if that is still on its way.
-    owe(store, undo, lasts, _SLOWEST_RETRY)
+    # Most such requests never arrived, so they may not crowd out the releases of real places.
+    if _owed.pending() < _MOST_OWED // 10:
+        owe(store, undo, _DOUBTED_FOR)
+        # The first one may overtake the request, if that is still on its way.
+        owe(store, undo, _DOUBTED_FOR, _SLOWEST_RETRY)
 
 
-def let_go(store: Store, operation: Operation[Any], lasts: int) -> Steps[None]:
+def let_go(store: Store, policy: str, operation: Operation[Any], lasts: int) -> Steps[None]:
     """Run `operation` now, or else in the background. It must be harmless to repeat."""
     try:
         yield store, operation
@@ -70,11 +74,15 @@ def let_go(store: Store, operation: Operation[Any], lasts: int) -> Steps[None]:
         owe(store, operation, lasts)
         if not isinstance(error, StoreError):
             raise
+        if not isinstance(error, StoreBusyError):
+            on_this_host(store, policy, operation)
 
 
-def on_this_host(store: Store, operation: Operation[Any]) -> None:
-    """Run `operation` where on_outage="local" counts while `store` is down."""
-    without_store(store, "local", operation, StoreError())
+def on_this_host(store: Store, policy: str, operation: Operation[Any]) -> None:
+    """Run `operation` where on_outage="local" counts while `store` is down, if that applies."""
+    if store.remote and policy == "local":
+        with suppress(StoreError):
+            without_store(store, policy, operation, StoreError())
 
 
 def owe(store: Store, operation: Operation[Any], lasts: int, pause: float = _FIRST_RETRY) -> None:

@@ -6,6 +6,7 @@ A conversation is a generator. It yields who is to run what, and gets back the r
 from __future__ import annotations
 
 import heapq
+import sys
 from collections.abc import Generator
 from contextlib import suppress
 from itertools import count
@@ -17,6 +18,8 @@ from tidegate.core.events import log
 from tidegate.stores.forks import ForkSafe
 
 T = TypeVar("T")
+
+HAS_THREADS = sys.platform not in ("emscripten", "wasi")
 
 
 class Runner(Protocol):
@@ -78,16 +81,16 @@ class Background(ForkSafe):
         return len(self._agenda) + len(self._on_loops)
 
     def later(self, seconds: float, steps: Steps[None]) -> None:
+        if not HAS_THREADS:
+            self._on_loop(seconds, steps)
+            return
         with self.lock:
+            heapq.heappush(self._agenda, (monotonic() + seconds, next(self._order), steps))
+            self._changed.set()
             if not self._running:
-                with suppress(RuntimeError):
+                with suppress(RuntimeError):  # no thread to be had now; the next call tries again
                     Thread(target=self._work, name=self._name, daemon=True).start()
                     self._running = True
-            if self._running:
-                heapq.heappush(self._agenda, (monotonic() + seconds, next(self._order), steps))
-                self._changed.set()
-                return
-        self._on_loop(seconds, steps)
 
     def _work(self) -> None:
         while True:
@@ -110,10 +113,9 @@ class Background(ForkSafe):
             await asyncio.sleep(seconds)
             await arun_steps(self._logging_errors(steps))
 
-        with suppress(RuntimeError):  # no loop either: the interpreter is shutting down
-            task = asyncio.get_running_loop().create_task(work())
-            self._on_loops.add(task)
-            task.add_done_callback(self._on_loops.discard)
+        task = asyncio.get_event_loop().create_task(work())
+        self._on_loops.add(task)
+        task.add_done_callback(self._on_loops.discard)
 
     def _logging_errors(self, steps: Steps[None]) -> Steps[None]:
         try:

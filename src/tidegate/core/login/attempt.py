@@ -51,6 +51,7 @@ class Attempt:
         "_policy",
         "_store",
         "_token",
+        "_used",
         "_who",
     )
 
@@ -64,6 +65,7 @@ class Attempt:
         self._token = b""
         self._places: list[_Place] = []
         self._mode: Mode = 0
+        self._used = 0
         self._open = False
         self._outcome = "failed"
 
@@ -133,6 +135,7 @@ class Attempt:
             user, partial(guesses.reserve, policy, tag, token), cancel
         )
         refusal, remembered = standing[:2]
+        self._used = standing.failures
         if not refusal.wait:
             fail = partial(guesses.fail, policy, tag, token, remembered)
             self._places.append(_Place(user, fail, cancel, mode))
@@ -156,12 +159,10 @@ class Attempt:
         self, key: Key, change: Callable[[Slots, int], Standing], cancel: _Change
     ) -> Steps[tuple[Standing, Mode]]:
         store, undo = self._store, Edit(key, cancel)
-        standing, mode = yield from hold(
-            store, self._on_outage, Edit(key, change), undo, _RETRIED_FOR
-        )
+        standing, mode = yield from hold(store, self._on_outage, Edit(key, change), undo)
         self._mode |= mode
         if mode & DEGRADED:
-            disown(store, undo, _RETRIED_FOR)
+            disown(store, undo)
         return standing or Standing(Refusal(SHORT_WAIT, PAIR), False, 0), mode
 
     def _settle(self) -> Steps[None]:
@@ -178,17 +179,17 @@ class Attempt:
                 if mode:
                     self._end_later(ending, mode)
                 else:
-                    yield from let_go(self._store, ending, _RETRIED_FOR)
+                    yield from let_go(self._store, self._on_outage, ending, _RETRIED_FOR)
         finally:
             for ending, mode in endings:
                 self._end_later(ending, mode)
 
     def _end_later(self, ending: Edit[None], mode: Mode) -> None:
         """End a place without waiting for the network."""
-        if not mode:
+        if mode:
+            on_this_host(self._store, self._on_outage, ending)
+        else:
             owe(self._store, ending, _RETRIED_FOR)
-        elif self._on_outage == "local":
-            on_this_host(self._store, ending)
 
     def _ending(self, place: _Place) -> Edit[None]:
         if self._outcome == "failed":
@@ -203,6 +204,7 @@ class Attempt:
         wait, layer, _ = refusal
         gauge = self._gauges.get(layer) or self._gauges[PAIR]
         _, key = self._who.user if layer in (USER, ACCOUNT) else self._who.address
-        used, flags = (gauge.capacity, REFUSED) if wait else (1, 0)
+        used, flags = (gauge.capacity, REFUSED) if wait else (self._used, 0)
         now = self._store.clock.time_ns() // 1000
-        return gauge.decision(key, used, wait, wait or SHORT_WAIT, now, flags | self._mode)
+        reset = wait or gauge.meters[0].period
+        return gauge.decision(key, used, wait, reset, now, flags | self._mode)

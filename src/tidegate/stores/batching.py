@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 LARGEST_BATCH = 256
 # A process that was paused has run out of time without meeting any contention.
-_FEWEST_ROUNDS = 8
+FEWEST_ROUNDS = 8
 
 
 class Call:
@@ -59,7 +59,8 @@ def rehearse(calls: Sequence[Call], records: MutableMapping[Key, bytes], now: in
         except Exception as error:
             results.append(error)
         else:
-            records.update(zip(keys, written, strict=True))
+            for index, key in enumerate(keys):
+                records[key] = written[index]
             results.append(result)
     return results
 
@@ -67,18 +68,32 @@ def rehearse(calls: Sequence[Call], records: MutableMapping[Key, bytes], now: in
 class _Queue:
     """Decides which waiting calls travel together. `wake` is told of each call that is over."""
 
-    def __init__(self, width: int, patience: float, wake: Callable[[Call], None]) -> None:
+    def __init__(
+        self, width: int, patience: float, one_key: bool, wake: Callable[[Call], None]
+    ) -> None:
         self.waiting: dict[tuple[Key, ...], list[Call]] = {}
         self._free_lanes = width
         self._patience = patience
+        self._one_key = one_key
         self._wake = wake
         self._in_flight: set[Key] = set()
         self._rounds = 0
 
     def add(self, call: Call) -> None:
         call.deadline = monotonic() + self._patience
-        call.last_round = self._rounds + _FEWEST_ROUNDS
+        call.last_round = self._rounds + FEWEST_ROUNDS
         self.waiting.setdefault(tuple(call.operation.keys), []).append(call)
+
+    def board(self, call: Call) -> bool:
+        """Let a call go as a batch of its own, if nothing is in its way."""
+        keys = call.operation.keys
+        if self.waiting or not self._free_lanes or not self._in_flight.isdisjoint(keys):
+            return False
+        self._free_lanes -= 1
+        self._in_flight.update(keys)
+        call.deadline = monotonic() + self._patience
+        call.last_round = self._rounds + FEWEST_ROUNDS
+        return True
 
     def take(self) -> list[Call]:
         """Return the next batch, which must be handed to `land`, or nothing."""
@@ -133,7 +148,7 @@ class _Queue:
             if self._in_flight.isdisjoint(keys) and kept.isdisjoint(keys):
                 chosen.append(keys)
                 taken += calls
-                if len(taken) >= LARGEST_BATCH:
+                if self._one_key or len(taken) >= LARGEST_BATCH:
                     break
             else:
                 kept.update(keys)
@@ -149,13 +164,19 @@ class ThreadBatcher(ForkSafe):
     """Starts no thread: one of a batch's own callers carries it, while the others sleep.
 
     At most `width` batches are out at once. A call not settled in `patience` seconds is busy.
+    With `one_key`, a batch holds the calls of one key only, so that a slow key delays no other.
     """
 
     def __init__(
-        self, settle: Callable[[list[Call]], None], *, width: int, patience: float
+        self,
+        settle: Callable[[list[Call]], None],
+        *,
+        width: int,
+        patience: float,
+        one_key: bool = False,
     ) -> None:
         self._settle = settle
-        self._new_queue = partial(_Queue, width, patience, self._wake)
+        self._new_queue = partial(_Queue, width, patience, one_key, self._wake)
         self.after_fork()
         super().__init__()
 
@@ -165,40 +186,56 @@ class ThreadBatcher(ForkSafe):
 
     def run(self, operation: Operation[T]) -> T:
         call = Call(operation)
+        queue = self._queue
         batch = None
         try:
-            while True:
-                with self.lock:
-                    if batch:
-                        self._queue.land(batch, None)
-                    elif call.waiter is None:
-                        self._queue.add(call)
-                    batch = None
-                    if self._queue.waiting:
-                        self._dispatch()
-                    batch = self._carriers.pop(call, None)
-                    if not batch:
-                        if call.done:
-                            break
-                        call.waiter = Lock()
-                        call.waiter.acquire()
+            with self.lock:
+                if queue.board(call):
+                    batch = [call]
+                else:
+                    queue.add(call)
+                    batch = self._next_duty(call)
+            while batch or call.waiter:
                 if batch:
                     self._settle(batch)
+                    if not call.done and len(batch) == 1 and not queue.waiting:
+                        # Nobody is waiting to join, so the usual second try needs no queue.
+                        self._settle(batch)
                 else:
                     call.waiter.acquire()
+                with self.lock:
+                    if batch:
+                        landed, batch = batch, None
+                        queue.land(landed, None)
+                    batch = self._next_duty(call)
         except BaseException as error:
-            with self.lock:
-                if batch:
-                    self._queue.land(batch, error)
-                settled, call.done = call.done and isinstance(error, Exception), True
-                if unsent := self._carriers.pop(call, None):
-                    self._queue.land(unsent, None)
-                self._dispatch()
-            if not settled:
+            if not self._leave(call, batch, error):
                 raise
         if call.error:
             raise call.error
         return cast("T", call.result)
+
+    def _next_duty(self, call: Call) -> list[Call] | None:
+        """Return a batch for `call` to carry, or else leave it a lock to sleep on, if not done."""
+        call.waiter = None
+        if self._queue.waiting:
+            self._dispatch()
+        batch = self._carriers.pop(call, None)
+        if not batch and not call.done:
+            call.waiter = Lock()
+            call.waiter.acquire()
+        return batch
+
+    def _leave(self, call: Call, batch: list[Call] | None, error: BaseException) -> bool:
+        """Strand nobody after `error`. Return whether `call` has an answer to give."""
+        with self.lock:
+            if batch:
+                self._queue.land(batch, error)
+            answered, call.done = call.done and isinstance(error, Exception), True
+            if unsent := self._carriers.pop(call, None):
+                self._queue.land(unsent, None)
+            self._dispatch()
+        return answered
 
     def _dispatch(self) -> None:
         while self._queue.waiting and (batch := self._queue.take()):
@@ -223,9 +260,10 @@ class TaskBatcher(ForkSafe):
         *,
         width: int,
         patience: float,
+        one_key: bool = False,
     ) -> None:
         self._settle = settle
-        self._new_queue = partial(_Queue, width, patience, self._wake)
+        self._new_queue = partial(_Queue, width, patience, one_key, self._wake)
         self.after_fork()
         super().__init__()
 

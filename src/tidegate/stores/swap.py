@@ -11,7 +11,8 @@ from time import monotonic_ns
 from typing import Any, NamedTuple, TypeVar
 
 from tidegate.algorithms.operations import Key, Operation
-from tidegate.stores.batching import Call, TaskBatcher, ThreadBatcher, rehearse
+from tidegate.errors import StoreBusyError
+from tidegate.stores.batching import FEWEST_ROUNDS, Call, TaskBatcher, ThreadBatcher, rehearse
 from tidegate.stores.clock import Clock
 from tidegate.stores.stepwise import arun_stepwise, run_stepwise
 
@@ -43,6 +44,8 @@ class Reply(NamedTuple):
     """None if the key is absent. One version never stands for two different records of a key."""
     now: int | None = None
     """The server's time in microseconds, which a driver with no clock requires."""
+    held: bool = False
+    """The swap failed and the server keeps a turn for this client, which must come back for it."""
 
 
 _ABSENT = Reply(False, b"", None)
@@ -57,7 +60,7 @@ class SwapDriver:
 
     With `clock` None the server's time applies, carried forward from its last reply. At most
     `width` exchanges are out at once for the threads, and for each event loop. A call that is not
-    settled in `patience` seconds raises StoreBusyError.
+    settled in `patience` seconds raises StoreBusyError. With `one_key`, each key travels alone.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class SwapDriver:
         clock: Clock | None,
         patience: float,
         width: int = 4,
+        one_key: bool = False,
     ) -> None:
         self._exchange = exchange
         self._aexchange = aexchange
@@ -77,8 +81,8 @@ class SwapDriver:
         self._server_lead: int | None = None
         self._seen: dict[bytes, Reply] = {}
         self._bytes_seen = 0
-        self._threads = ThreadBatcher(self._settle, width=width, patience=patience)
-        self._tasks = TaskBatcher(self._asettle, width=width, patience=patience)
+        self._threads = ThreadBatcher(self._settle, width=width, patience=patience, one_key=one_key)
+        self._tasks = TaskBatcher(self._asettle, width=width, patience=patience, one_key=one_key)
 
     def run(self, operation: Operation[T]) -> T:
         return run_stepwise(self._threads.run, operation, one_server=True)
@@ -86,10 +90,24 @@ class SwapDriver:
     async def arun(self, operation: Operation[T]) -> T:
         return await arun_stepwise(self._tasks.run, operation, one_server=True)
 
+    async def arun_alone(self, operation: Operation[T]) -> T:
+        """Share nothing and start no task, for hosts where a request may not do another's I/O."""
+        return await arun_stepwise(self._alone, operation, one_server=True)
+
     def forget(self) -> None:
         """Drop the states seen so far. Required only if the server may reuse their versions."""
         self._seen = {}
         self._bytes_seen = 0
+
+    async def _alone(self, operation: Operation[Any]) -> Any:
+        call = Call(operation)
+        for _ in range(FEWEST_ROUNDS):
+            await self._asettle([call])
+            if call.error:
+                raise call.error
+            if call.done:
+                return call.result
+        raise StoreBusyError("the store answers, but too many callers want the same key")
 
     def _settle(self, calls: list[Call]) -> None:
         swaps, attempts = self._propose(calls)
@@ -127,7 +145,7 @@ class SwapDriver:
             if not reply.swapped:
                 records = {key: reply.record}
                 results = rehearse(sharing, records, self._now())
-                if records[key] != reply.record:
+                if reply.held or records[key] != reply.record:
                     continue
             for call, result in zip(sharing, results, strict=True):
                 call.finish(result)

@@ -1,0 +1,114 @@
+"""Every exact store by URL, and worker processes to race on one.
+
+Import `shared_url` or `exact_url`, with `servers`, into a test module to run it on each store.
+"""
+
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from tests.support.cloudflare import Workerd
+from tests.support.memcached import Memcached
+from tests.support.postgresql import PostgreSQL
+from tests.support.processes import ROOT
+from tests.support.redis import RedisServer, cluster
+from tidegate import open_store
+from tidegate.errors import StoreBusyError, StoreError
+from tidegate.stores.memory import MemoryStore
+
+
+@contextmanager
+def _cluster():
+    with cluster() as nodes:
+        yield nodes[0]
+
+
+SERVERS = {
+    "redis": RedisServer,
+    "redis-cluster": _cluster,
+    "postgresql": PostgreSQL,
+    "memcached": Memcached,
+    "cloudflare": Workerd,
+}
+
+PATIENT = 30
+"""A deadline that a loaded machine does not miss, so that no test sees an outage by accident."""
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    """Return a function from a store's kind to its URL. Each server starts once, when asked for."""
+    urls = {"memory": "memory://", "local": f"local://{tmp_path_factory.mktemp('store')}"}
+    with ExitStack() as stack:
+
+        def url_of(kind):
+            if kind not in urls:
+                urls[kind] = stack.enter_context(SERVERS[kind]()).url
+            return urls[kind]
+
+        yield url_of
+
+
+@pytest.fixture(params=["local", *SERVERS])
+def shared_url(request, servers):
+    """A store that processes share. It is not emptied between tests."""
+    return servers(request.param)
+
+
+@pytest.fixture(params=["memory", "local", *SERVERS])
+def exact_url(request, servers):
+    return servers(request.param)
+
+
+@contextmanager
+def opened(url, clock=None):
+    store = open_store(url, clock=clock, timeout=PATIENT)
+    try:
+        yield store
+    finally:
+        store.close()
+
+
+@contextmanager
+def workers(count, program, *arguments):
+    """Yield Python processes that run `program`, once each has printed its first line."""
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    with ExitStack() as stack:
+        processes = []
+        for _ in range(count):
+            processes.append(stack.enter_context(subprocess.Popen(command, **pipes)))
+            stack.callback(processes[-1].kill)
+        for process in processes:
+            assert process.stdout.readline() == "ready\n"
+        yield processes
+
+
+def tell(processes):
+    """Send each process the line it is waiting for, and return the line that each answers."""
+    for process in processes:
+        print(file=process.stdin, flush=True)
+    return [process.stdout.readline() for process in processes]
+
+
+class FaultyStore(MemoryStore):
+    """Stands for a network store. `fault` is "down", "busy", "reply lost" or None."""
+
+    remote = True
+
+    def __init__(self, clock=None):
+        super().__init__("memory://", clock=clock, timeout=None)
+        self.fault = None
+        self.calls = 0
+
+    def run(self, operation):
+        self.calls += 1
+        fault = self.fault
+        if fault == "busy":
+            raise StoreBusyError(fault)
+        result = None if fault == "down" else super().run(operation)
+        if fault:
+            raise StoreError(fault)
+        return result

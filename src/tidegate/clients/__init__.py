@@ -1,1 +1,5 @@
-"""One pacing policy, and one thin module for each HTTP client."""
+"""Paced HTTP clients: one pacing policy, then one thin module for each client library."""
+
+from tidegate.clients.deadlines import deadline
+
+__all__ = ["deadline"]

@@ -24,6 +24,15 @@ def check_cost_option(cost: object) -> None:
         )
 
 
+def _on_event_loop() -> bool:
+    import asyncio  # noqa: PLC0415 - it would double the time that importing tidegate takes
+
+    try:
+        return asyncio.get_running_loop() is not None
+    except RuntimeError:
+        return False
+
+
 class Paced:
     """Throttles on entry. It holds no state, so one object serves any number of callers."""
 
@@ -103,15 +112,21 @@ class Paced:
                 else:
                     step = inner.asend(sent)
 
-        # Async SDK methods often hide behind a plain decorator. Sleeping there would stall a loop.
-        layers = (function, type(function).__call__, inspect.unwrap(function))
-        if any(map(inspect.iscoroutinefunction, layers)):
-            return cast("F", wraps(function)(acall))
-        if inspect.isasyncgenfunction(function):
-            return cast("F", wraps(function)(agenerate))
-        if inspect.isgeneratorfunction(function):
-            return cast("F", wraps(function)(generate))
-        return cast("F", wraps(function)(call))
+        def call_either(*args: Any, **kwargs: Any) -> Any:
+            return (acall if _on_event_loop() else call)(*args, **kwargs)
+
+        wrapper: Callable[..., Any] = call
+        if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+            wrapper = acall
+        elif inspect.isasyncgenfunction(function):
+            wrapper = agenerate
+        elif inspect.isgeneratorfunction(function):
+            wrapper = generate
+        elif inspect.iscoroutinefunction(inspect.unwrap(function)):
+            # A plain decorator hides an async function, as in many SDKs. It may return the
+            # coroutine or run it to the end, but on an event loop it can only do the first.
+            wrapper = call_either
+        return cast("F", wraps(function)(wrapper))
 
     def _claim(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, int]:
         key, cost = self._key, self._cost

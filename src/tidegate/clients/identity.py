@@ -1,0 +1,44 @@
+"""Who is calling whom: the host and the credential of a request."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from hashlib import blake2s
+from urllib.parse import unquote
+
+from tidegate.clients.fields import Fields, NameMatcher, Text, as_text
+
+# Missing a credential only makes a pause apply to more callers. Mistaking a value that changes on
+# every request for one would make it apply to nobody. So `key`, `token` and cookies are left out.
+_in_header = NameMatcher(
+    r"authorization|.*(?:api-?key|(?:api|auth|access|private)-token|subscription-key)"
+)
+_IN_QUERY = re.compile(r"(?:^|&)(?:api[-_]?key|(?:api|auth|access)_?token|appid)=([^&]*)", re.I)
+_SIGNER = re.compile(
+    r'[ ,](?:credential|oauth_consumer_key|oauth_token|username|keyid)="?([^",/ ]+)', re.I
+)
+
+
+@lru_cache(maxsize=1024)
+def host_of(authority: Text) -> str:
+    """Return one spelling of `host:port`, whichever library it came from."""
+    return as_text(authority).lower().removesuffix(":443").removesuffix(":80").removesuffix(".")
+
+
+def credentials_in(fields: Fields, query: Text) -> list[str]:
+    """Return what identifies the caller. The libraries turn a URL's `user:password` to a header."""
+    found = []
+    for name, value in fields:
+        if _in_header[name]:
+            text = as_text(value)
+            # A signature is new each time, so a signed request is known by its signer.
+            found += ("," in text and _SIGNER.findall(text)) or [text.rpartition(" ")[2]]
+    if query:
+        found += map(unquote, _IN_QUERY.findall(as_text(query)))
+    return found
+
+
+def conceal(text: str) -> str:
+    """Return a stand-in for `text` that a store may hold."""
+    return blake2s(text.encode("utf-8", "surrogatepass")).hexdigest()

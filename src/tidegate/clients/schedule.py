@@ -1,0 +1,170 @@
+"""When a call may leave: after any pause, in its turn, and never past the cap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from tidegate.algorithms.meter import SECOND
+from tidegate.algorithms.operations import Admit, Block, Claim, Outcome, Read
+from tidegate.algorithms.record import expiry
+from tidegate.core.backend import Backend
+from tidegate.core.deciding import SHORTCUT_ERRORS, agive_back, give_back
+from tidegate.core.decision import REFUSED, UNCHARGED, Decision, make_decision
+from tidegate.core.events import announce, observers
+from tidegate.core.limiter import Limiter
+from tidegate.core.outage import UNAVAILABLE, Mode
+from tidegate.core.plan import Plan
+from tidegate.core.rates import Rate, parse_rates
+from tidegate.core.steps import Steps
+from tidegate.errors import ConfigError, RateLimitExceeded, StoreError
+
+PAUSE = "server pause"
+"""The name under which every client keeps its pauses, whatever its own name and rate."""
+_PAUSE_RATES = parse_rates("0/minute fixed-window")
+
+
+class Call(NamedTuple):
+    caller: str
+    """The host and credential, concealed, which is what a pause applies to."""
+    key: str
+    cost: int
+    deadline: int | None
+    """In microseconds on the store's `clock`."""
+
+
+class Twins(NamedTuple):
+    """A function and its async twin, as the runner of a step."""
+
+    run: Callable[[Any], Any]
+    arun: Callable[[Any], Any]
+
+
+class Schedule:
+    """A client's counters on one store. Without a limiter, only pauses hold a call back."""
+
+    def __init__(
+        self, backend: Backend, limiter: Limiter | None, exit_rates: tuple[Rate, ...]
+    ) -> None:
+        if not backend.store.exact:
+            raise ConfigError(
+                f"{backend.store.location} is only approximate, so it cannot pace calls or share "
+                "a pause; on Cloudflare use Durable Objects, cloudflare+https://"
+            )
+        self.store = backend.store
+        self._backend = backend
+        self._limiter = limiter
+        self._pause = Plan(PAUSE, _PAUSE_RATES, backend, 0, False)
+        self._queue = queue = limiter.plan() if limiter else None
+        self._exit = None
+        self._grace = 0
+        """How long a call may stand at the exit before it has to queue again."""
+        if queue and exit_rates and not queue.shadow:
+            self._exit = Plan(f"{queue.name} (sent)", exit_rates, backend, 0, False)
+            self._grace = min(rate.meter.period for rate in exit_rates) // 10
+
+    def now(self) -> int:
+        return self.store.clock.time_ns() // 1000
+
+    def leave_now(self, caller: str, key: str, cost: int) -> bool:
+        """Charge a call that has nothing to wait for, if the store has a shortcut for that."""
+        store, queue, exit_ = self.store, self._queue, self._exit
+        if store.remote or observers:
+            return False
+        pause, now = store.run(Read((PAUSE, caller)))
+        if pause and expiry(pause) > now:
+            return False
+        if queue is None:
+            return True
+        place = None
+        try:
+            place = queue.shortcut(key, cost) if 0 < cost <= queue.shortcut_cost else None
+            if place is None or place[0]:
+                return False
+            if exit_ is None:
+                return True
+            sent = exit_.shortcut(key, cost if cost < exit_.capacity else exit_.capacity)
+            if sent is not None and not sent[0]:
+                return True
+        except SHORTCUT_ERRORS:
+            pass
+        if place is not None:
+            give_back(make_decision(queue, key, cost, place, 0))
+        return False
+
+    def turn(self, call: Call) -> Steps[None]:
+        """Wait until `call` may leave, and charge it. Raises if it would miss its deadline."""
+        caller, key, cost, deadline = call
+        backend, limiter, queue = self._backend, self._limiter, self._queue
+        pause: Claim = (self._pause, caller, 0, 0)
+        last_checks = [pause]
+        if self._exit:
+            last_checks.append((self._exit, key, min(cost, self._exit.capacity), 0))
+        # A refusal would start the block of a limiter that has one, so that is left to throttle.
+        at_once = queue is not None and queue.plain
+        first_checks = [*last_checks, (queue, key, cost, 0)] if queue and at_once else [pause]
+
+        while True:
+            # One round trip is enough for a call that has nothing to wait for.
+            (admitted, outcomes), mode = yield backend, Admit(first_checks)
+            if outcomes[0][0]:
+                self._check(call, self._pause, outcomes[0], mode)
+                yield from self._sleep(outcomes[0][0])
+                continue
+            if limiter is None or queue is None:
+                return
+            if admitted and at_once:
+                if observers:
+                    announce(make_decision(queue, key, cost, outcomes[-1], mode))
+                return
+
+            left = None if deadline is None else max(deadline - self.now(), 0) / SECOND
+            throttle = partial(limiter.throttle, cost=cost, timeout=left)
+            place = yield Twins(throttle, partial(limiter.athrottle, cost=cost, timeout=left)), key
+            if (yield from self._pass_exit(call, place, last_checks)):
+                return
+
+    def _pass_exit(self, call: Call, place: Decision, checks: list[Claim]) -> Steps[bool]:
+        """Let a call out whose turn has come. Returns False if it has to queue again."""
+        stand_until = self.now() + self._grace
+        while True:
+            (admitted, outcomes), mode = yield self._backend, Admit(checks)
+            if admitted:
+                return True
+            plan = self._pause if outcomes[0][0] or self._exit is None else self._exit
+            outcome = outcomes[0 if plan is self._pause else 1]
+            # Calls that stood here for long would all leave together, so they take new places.
+            stays = plan is self._exit and self.now() + outcome[0] <= stand_until
+            if not stays or self._misses_deadline(call, outcome[0]):
+                yield Twins(give_back, agive_back), place
+                self._check(call, plan, outcome, mode)
+                yield from self._sleep(outcome[0])
+                return False
+            yield from self._sleep(outcome[0])
+
+    def hold(self, call: Call, wait: int, jitter: int) -> Steps[None]:
+        """Wait before a retry. The jitter gives way to the deadline, and the wait does not."""
+        now = self.now()
+        self._check(call, self._pause, (wait, b"", now, b""), 0)
+        room = jitter if call.deadline is None else (call.deadline - now - wait) // 2
+        yield from self._sleep(wait + max(min(jitter, room), 0))
+
+    def pause(self, call: Call, wait: int) -> Steps[None]:
+        """Hold back everyone who is this caller. A failing store must not cost the response."""
+        with suppress(StoreError):
+            yield self._backend, Block((PAUSE, call.caller), wait)
+
+    def _misses_deadline(self, call: Call, wait: int) -> bool:
+        return call.deadline is not None and wait > 0 and self.now() + wait > call.deadline
+
+    def _check(self, call: Call, plan: Plan, outcome: Outcome, mode: Mode) -> None:
+        if mode & UNAVAILABLE or self._misses_deadline(call, outcome[0]):
+            cost = 0 if plan is self._pause else min(call.cost, plan.capacity)
+            flags = REFUSED | UNCHARGED | mode
+            raise RateLimitExceeded(make_decision(plan, call.key, cost, outcome, flags))
+
+    def _sleep(self, wait: int) -> Steps[None]:
+        clock, now = self.store.clock, self.now()
+        yield Twins(partial(clock.sleep, now), partial(clock.asleep, now)), now + wait

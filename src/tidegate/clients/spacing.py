@@ -1,0 +1,74 @@
+"""From a provider's cap to two rates: the pace of the queue, and a last check at its exit.
+
+A provider counts a call when it arrives. The queue hands out evenly spaced times, but timers fire
+late, so the exit counts calls as they really leave. Both allow for uneven delays on the network.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tidegate.algorithms.log import MAX_LOG
+from tidegate.algorithms.meter import SECOND
+from tidegate.core.rates import Rate, parse_rates
+
+# Each period is stretched by a percentage, up to a ceiling. The exit is stretched less than the
+# queue, so a timer that is only a little late holds nobody up.
+_QUEUE_MARGIN = (4, SECOND)
+_EXIT_MARGIN = (3, SECOND * 3 // 4)
+_NO_MARGIN = (0, 0)
+_LONGEST_GUARDED = 60
+"""Seconds. Against a longer period, a late timer is too small to matter."""
+
+_HARD_CAPS = ("leaky-bucket", "sliding-log")
+
+
+def read_caps(text: str) -> list[Rate]:
+    """Read a client's rates, shortest period first.
+
+    Of those that ask for no algorithm or burst, the shortest spaces the calls and the others cap
+    them: with "10/s; 5000/day", nobody wants to wait 17 seconds between two calls.
+    """
+    caps = sorted(parse_rates(text), key=lambda rate: (rate.period, rate.algorithm))
+    for index, rate in enumerate(caps):
+        if rate.algorithm == "token-bucket" and not ("burst" in rate.text or "token" in rate.text):
+            counted = "sliding-log" if rate.limit <= MAX_LOG else "sliding-window"
+            caps[index] = parse_rates(rate.text, counted if index else "leaky-bucket")[0]
+    return caps
+
+
+def default_name(caps: Sequence[Rate]) -> str:
+    """Clients share a budget if their rates mean the same, however they are spelled."""
+    return "outbound " + " ".join(
+        f"{rate.limit}/{rate.period:.10g}s"
+        + (f"+{rate.burst}" if rate.algorithm == "token-bucket" else "")
+        + ("" if rate.algorithm == "leaky-bucket" else f":{rate.algorithm}")
+        for rate in caps
+    )
+
+
+def queue_rate(caps: Sequence[Rate]) -> str:
+    return "; ".join(
+        f"{_stretched(rate, _QUEUE_MARGIN)} {rate.algorithm}"
+        if rate.algorithm in _HARD_CAPS
+        else rate.text
+        for rate in caps
+    )
+
+
+def exit_rates(caps: Sequence[Rate], *, exact: bool) -> tuple[Rate, ...]:
+    """Return the exit's rates. `exact` is for a user's own limiter, whose queue has no margin."""
+    guards = []
+    for rate in caps:
+        spaced = rate.algorithm == "leaky-bucket" and not exact
+        if spaced or (rate.algorithm in _HARD_CAPS and rate.period <= _LONGEST_GUARDED):
+            # Where a log would be too long, a bucket keeps a bunch within the margin.
+            form = "sliding-log" if rate.limit <= MAX_LOG else f"burst {rate.limit // 100}"
+            guards.append(f"{_stretched(rate, _NO_MARGIN if exact else _EXIT_MARGIN)} {form}")
+    return parse_rates("; ".join(guards)) if guards else ()
+
+
+def _stretched(rate: Rate, margin: tuple[int, int]) -> str:
+    percent, ceiling = margin
+    period = rate.meter.period + min(rate.meter.period * percent // 100, ceiling)
+    return f"{rate.limit}/{period // SECOND}.{period % SECOND:06}s"

@@ -1,0 +1,128 @@
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tidegate.clients.advice import may_advise, read_advice
+from tidegate.clients.fields import NameMatcher, by_name
+from tidegate.clients.identity import credentials_in
+
+NOW = 1_798_783_200  # Fri, 01 Jan 2027 06:00:00 GMT
+
+
+def wait_after(status, lines):
+    fields = [tuple(line.split(": ", 1)) for line in lines.split("\n")]
+    wait = read_advice(status, by_name(fields), NOW).wait
+    assert wait is None or may_advise(status, fields)
+    return wait
+
+
+@pytest.fixture
+def far_from_utc(monkeypatch):
+    monkeypatch.setenv("TZ", "XXX-9")
+    time.tzset()
+    yield
+    monkeypatch.undo()
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    ("lines", "wait"),
+    [
+        ("Retry-After: 842", 842),
+        ("Retry-After: 0", 0),
+        ("Retry-After:  1.5 ", 1.5),
+        ("Retry-After: 7\nRetry-After: 7", 7),
+        ("Retry-After: Fri, 01 Jan 2027 06:01:00 GMT", 60),
+        ("Retry-After: Friday, 01-Jan-27 06:01:00 GMT", 60),
+        ("Retry-After: Fri Jan  1 06:01:00 2027", 60),
+        ("Retry-After: Fri, 01 Jan 2027 05:00:00 GMT", 0),
+        ("Retry-After: Fri, 01 Jan 2027 05:00:09 GMT\nDate: Fri, 01 Jan 2027 05:00:00 GMT", 9),
+        ("Retry-After: 2\nretry-after-ms: 1500", 1.5),
+        ("Retry-After: 5\nRateLimit: limit=9, remaining=0, reset=60", 5),
+        ("Retry-After: soon\nRateLimit: limit=9, remaining=0, reset=60", 60),
+        ("RateLimit: limit=9, reset=60", 60),
+        ("X-RateLimit-Remaining: 4\nX-RateLimit-Reset: 3000", None),
+        *((f"Retry-After: {junk}", None) for junk in ["", "-1", "nan", "inf", "1e9", "\u0663"]),
+    ],
+)
+def test_a_refusal(far_from_utc, lines, wait):
+    assert wait_after(429, lines) == wait
+
+
+@pytest.mark.parametrize(
+    ("lines", "wait"),
+    [
+        ("RateLimit-Remaining: 0\nRateLimit-Reset: 842\nRateLimit-Policy: 100;w=900", 842),
+        ("RateLimit: limit=100, remaining=0, reset=842", 842),
+        ('RateLimit: "second";r=4;t=1, "day";r=0;t=842;pk=:YWJj:', 842),
+        ('RateLimit: "1-in-15min"; r=0; t=900', 900),
+        ('RateLimit: "a";r=0;t=9\nRateLimit: "b";r=0;t=20\nRateLimit: "c";r=1;t=99', 20),
+        ('RateLimit: "a, r=0;t=5";r=3;t=9', None),
+        ('RateLimit: "a";r=0\nRateLimit-Policy: "b";q=1;w=9, "a";q=5;w=60', 60),
+        ("X-RateLimit-Remaining: 0\nX-RateLimit-Reset: 30", 30),
+        (f"X-RateLimit-Remaining: 0\nX-RateLimit-Reset: {NOW + 30}", 30),
+        (f"X-Rate-Limit-Remaining: 0\nX-Rate-Limit-Reset: {NOW + 30}000", 30),
+        ("X-RateLimit-Remaining: 0.0\nX-RateLimit-Reset: Fri, 01 Jan 2027 06:00:30 GMT", 30),
+        ("X-RateLimit-Remaining: 0\nX-RateLimit-Reset: 1\nX-RateLimit-Reset-After: 64.57", 64.57),
+        ("x-ratelimit-remaining-requests: 0\nx-ratelimit-reset-requests: 12ms", 0.012),
+        (
+            "x-ratelimit-remaining-requests: 7\nx-ratelimit-reset-requests: 1h\n"
+            "x-ratelimit-remaining-tokens: 0\nx-ratelimit-reset-tokens: 6m0s",
+            360,
+        ),
+        (
+            "anthropic-ratelimit-input-tokens-remaining: 0\n"
+            "anthropic-ratelimit-input-tokens-reset: 2027-01-01T06:00:20Z",
+            20,
+        ),
+        ("X-RateLimit-Remaining: 0\nRetry-After: 4", 4),
+        ("Retry-After: 4", None),
+        ("RateLimit: limit=9, reset=60", None),
+        ("RateLimit-Remaining: 10\nRateLimit-Reset: 60", None),
+        ("RateLimit-Remaining: 0\nRateLimit-Reset: 60\nAge: 5", None),
+        ("RateLimit-Remaining: 0\nRateLimit-Reset: 60\nAge: 0", 60),
+        ("x-ratelimit-remaining-tokens: -1\nx-ratelimit-reset-tokens: 9", None),
+        ("RateLimit-Remaining: 0\nRateLimit-Reset: day", None),
+        ('RateLimit: "a";r=0;t=-4', None),
+        ('RateLimit: "a";r=?0;t=4', None),
+        ('RateLimit: "a;r=0;t=4', None),
+        ("RateLimit: " + '"a";r=0;t=4,' * 100_000 + "b", None),
+    ],
+    ids=lambda value: str(value)[:60],
+)
+def test_a_success(lines, wait):
+    assert wait_after(200, lines) == wait
+
+
+NAMES = st.sampled_from(
+    [
+        *("retry-after", "retry-after-ms", "date", "age", "ratelimit", "ratelimit-policy"),
+        *("ratelimit-remaining", "ratelimit-reset", "ratelimit-reset-after", "authorization"),
+    ]
+)
+PIECES = st.sampled_from(
+    [
+        *'019 ,;=:."()?@%*-+TZ\\',
+        *("r=0", "t=", "w=", "remaining=0", "reset=", '"a"', "9" * 20, "ms", "%ff", ":YQ==:"),
+        *("Fri, 01 Jan ", "2027", "0001-01-01", " 06:00:00", " GMT", " +9999", "\xe9", "\udcff"),
+    ]
+)
+VALUES = st.lists(PIECES, max_size=10).map("".join) | st.text(max_size=20)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=500)
+@given(st.sampled_from([200, 403, 429]), st.lists(st.tuples(NAMES, VALUES), max_size=5))
+def test_any_headers_give_advice(status, fields):
+    advice = read_advice(status, by_name(fields), NOW)
+    assert advice.wait is None or advice.wait >= 0
+    assert advice.refused or status != 429
+    assert all(isinstance(found, str) for found in credentials_in(fields, "api_key=%ff"))
+
+
+def test_the_memory_of_names_is_bounded():
+    matcher = NameMatcher("x-7")
+    assert sum(matcher[f"X-{number}"] for number in range(5000)) == 1
+    assert not matcher["x" * 1_000_000]
+    assert len(matcher) <= 1024

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from typing import TypeVar
 from weakref import WeakSet
 
-from tidegate.algorithms.operations import Operation
+from tidegate.algorithms.operations import Forget, Operation
+from tidegate.core import fallback
 from tidegate.core.outage import Mode, check_policy, without_store
 from tidegate.errors import ConfigError, StoreError
 from tidegate.stores.base import Store
@@ -43,6 +44,7 @@ def replace_default_store(store: Store) -> Iterator[None]:
     Setting TIDEGATE_STORE meanwhile still applies to limiters made after that.
     """
     _stand_ins.append((_default_url(), store))
+    fallback.stand_ins.append(store)
     before = {backend: backend.store for backend in _on_default}
     for backend in before:
         backend.move_to(store)
@@ -50,6 +52,7 @@ def replace_default_store(store: Store) -> Iterator[None]:
         yield
     finally:
         _stand_ins.pop()
+        fallback.stand_ins.pop()
         for backend in list(_on_default):
             if backend.store is store:
                 backend.move_to(before.get(backend) or default_store())
@@ -83,12 +86,18 @@ class Backend:
 
     def run(self, operation: Operation[T]) -> tuple[T, Mode]:
         try:
-            return self.store.run(operation), 0
+            result = self.store.run(operation)
         except StoreError as error:
             return without_store(self.store, self.on_outage, operation, error)
+        if type(operation) is Forget:
+            fallback.repeat_reset(self.store, operation)
+        return result, 0
 
     async def arun(self, operation: Operation[T]) -> tuple[T, Mode]:
         try:
-            return await self.store.arun(operation), 0
+            result = await self.store.arun(operation)
         except StoreError as error:
             return without_store(self.store, self.on_outage, operation, error)
+        if type(operation) is Forget:
+            fallback.repeat_reset(self.store, operation)
+        return result, 0

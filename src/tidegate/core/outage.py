@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from typing import TypeVar, cast
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 from tidegate.algorithms.meter import SECOND
-from tidegate.algorithms.operations import Admit, Operation
-from tidegate.errors import ConfigError, StoreBusyError, StoreError
+from tidegate.algorithms.operations import Admit, Block, Forget, Operation, Read, Refund
+from tidegate.algorithms.record import LIMITED, QUEUE, mark
+from tidegate.core.fallback import fallback_for
+from tidegate.errors import ConfigError, NewerFormatError, StoreBusyError, StoreError
 from tidegate.stores.base import Store
-from tidegate.stores.registry import open_store
+from tidegate.stores.events import log
+from tidegate.stores.network import NetworkStore
 
 T = TypeVar("T")
 
@@ -24,7 +27,7 @@ BUSY = 4
 
 POLICIES = ("local", "allow", "deny", "raise")
 
-_fallbacks: WeakKeyDictionary[Store, Store] = WeakKeyDictionary()
+_told_of_newer_format: WeakSet[Store] = WeakSet()
 
 
 def check_policy(policy: str) -> str:
@@ -36,22 +39,43 @@ def check_policy(policy: str) -> str:
 def without_store(
     store: Store, policy: str, operation: Operation[T], error: StoreError
 ) -> tuple[T, Mode]:
-    """Apply `policy` to an operation that failed with `error`, or raise that error."""
+    """Apply `policy` to an operation that failed with `error`, or raise.
+
+    A reset or a block is meant for every host, so it always raises.
+    """
     now = store.clock.time_ns() // 1000
     if isinstance(error, StoreBusyError):
         return _refuse(operation, now, SECOND // 20, error), BUSY
-    if not store.remote or policy == "raise":
+    if not isinstance(store, NetworkStore) or policy == "raise":
         raise error
+    if isinstance(error, NewerFormatError) and store not in _told_of_newer_format:
+        _told_of_newer_format.add(store)
+        log.error("on_outage applies to some keys of %s: %s", store.location, error)
+    if isinstance(operation, Block | Forget):
+        unsure = f"the {'block' if isinstance(operation, Block) else 'reset'} may not have reached"
+        if policy == "local":
+            fallback_for(store).run(operation)
+            unsure = f"done on this host for the length of the outage, but {unsure}"
+        raise StoreError(f"{unsure} {store.location}; repeat it later ({error})") from error
+    if isinstance(operation, Refund):
+        # The server holds this charge. Taking it off this host's counts would give it back twice.
+        return cast("T", None), DEGRADED
     if policy == "deny":
         return _refuse(operation, now, SECOND, error), DEGRADED | UNAVAILABLE
     if policy == "allow":
         return operation.apply([b""] * len(operation.keys), now)[1], DEGRADED
-    if store not in _fallbacks:
-        _fallbacks[store] = open_store("local://", clock=store.clock)
-    return _fallbacks[store].run(operation), DEGRADED
+    return fallback_for(store).run(operation), DEGRADED
+
+
+def refund_degraded(store: Store, policy: str, refund: Refund) -> None:
+    """Give back a charge that was made without the store, even if that has returned since."""
+    if isinstance(store, NetworkStore) and policy == "local":
+        fallback_for(store).run(refund)
 
 
 def _refuse(operation: Operation[T], now: int, wait: int, error: StoreError) -> T:
+    if isinstance(operation, Read):
+        return cast("T", (mark(QUEUE, now + wait, LIMITED), now))
     if not isinstance(operation, Admit):
         raise error
     admitted = all(terms.shadow for terms, *_ in operation.claims)

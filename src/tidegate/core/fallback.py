@@ -1,0 +1,152 @@
+"""Where on_outage="local" counts: on this host, starting from the refusals it last saw."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from struct import Struct
+from time import monotonic
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from tidegate.algorithms.log import SlidingLog
+from tidegate.algorithms.meter import SECOND
+from tidegate.algorithms.operations import Forget, Key, Operation
+from tidegate.algorithms.record import BLOCK, Slots, dump, expiry, load, meter_of
+from tidegate.errors import ConfigError, StoreError
+from tidegate.stores.base import Store
+from tidegate.stores.events import log
+from tidegate.stores.network import NetworkStore
+from tidegate.stores.refusals import Sighting
+from tidegate.stores.registry import open_store
+
+T = TypeVar("T")
+
+stand_ins: list[Store] = []
+"""While tests replace the default store, their outages count there and leave the host's alone."""
+
+_COPIED_PER_CALL = 32
+_TIME = Struct("<Q")
+
+
+@cache
+def _host_store() -> Store:
+    return open_store("local://")
+
+
+class Fallback:
+    def __init__(self, store: NetworkStore) -> None:
+        self._identity = store.identity
+        self._refusals = store.refusals
+        # Times from a given clock mean nothing to other processes.
+        self._private = open_store("memory://", clock=store.clock) if store.given_clock else None
+        self._copied: dict[Key, Sighting] = {}
+        self._backlog: list[Key] = []
+        self._next_survey = 0.0
+
+    def run(self, operation: Operation[T]) -> T:
+        moved = _Moved(operation, self._identity)
+        fresh = {}
+        for key in (*operation.keys, *self._some_of_the_backlog()):
+            sighting, earlier = self._refusals.seen.get(key), self._copied.get(key)
+            if sighting and sighting is not earlier:
+                fresh[key] = sighting
+                now = self._refusals.store_time(sighting)
+                moved.carry(key, sighting.record, earlier.record if earlier else b"", now)
+        result = self._on_this_host(moved)
+        self._copied.update(fresh)
+        return result
+
+    def _on_this_host(self, operation: Operation[T]) -> T:
+        if self._private is None:
+            try:
+                host = stand_ins[-1] if stand_ins and not stand_ins[-1].remote else _host_store()
+                return host.run(operation)
+            except (ConfigError, OSError, StoreError) as error:
+                self._private = self._private or open_store("memory://")
+                log.warning("during outages, each process will count by itself: %s", error)
+        return self._private.run(operation)
+
+    def _some_of_the_backlog(self) -> list[Key]:
+        """Each call copies a few other refusals too, for the workers that never saw them."""
+        if not self._backlog and monotonic() >= self._next_survey:
+            self._next_survey = monotonic() + 1
+            with self._refusals.lock:
+                seen = dict(self._refusals.seen)
+            copied = self._copied = {k: v for k, v in self._copied.copy().items() if k in seen}
+            self._backlog = [key for key in seen if seen[key] is not copied.get(key)]
+        some = self._backlog[-_COPIED_PER_CALL:]
+        del self._backlog[-_COPIED_PER_CALL:]
+        return some
+
+
+_fallbacks: WeakKeyDictionary[Store, Fallback] = WeakKeyDictionary()
+
+
+def fallback_for(store: NetworkStore) -> Fallback:
+    return _fallbacks.get(store) or _fallbacks.setdefault(store, Fallback(store))
+
+
+def repeat_reset(store: Store, reset: Forget) -> None:
+    """Keep what an earlier outage counted from coming back in the next one."""
+    if fallback := _fallbacks.get(store):
+        fallback.run(reset)
+
+
+class _Moved(Operation[T]):
+    """An operation under names that belong to one network store, with records carried from it."""
+
+    __slots__ = ("_carried", "_identity", "_operation", "_places")
+
+    def __init__(self, operation: Operation[T], identity: str) -> None:
+        self._operation = operation
+        self._identity = identity
+        self._places: dict[Key, int] = {}
+        self._carried: list[tuple[int, bytes, bytes, int]] = []
+        self.keys: list[Key] = []
+        for key in operation.keys:
+            self._place(key)
+
+    def carry(self, key: Key, record: bytes, earlier: bytes, store_time: int) -> None:
+        self._carried.append((self._place(key), record, earlier, store_time))
+
+    def apply(self, records: Sequence[bytes], now: int) -> tuple[Sequence[bytes], T]:
+        merged = list(records)
+        for place, record, earlier, store_time in self._carried:
+            slots, seen = load(merged[place], now), load(record, store_time)
+            if BLOCK not in seen and BLOCK in load(earlier, store_time):
+                # The block that an earlier outage copied here has since been lifted on the server.
+                slots.pop(BLOCK, None)
+            _merge(slots, seen, now - store_time, now)
+            merged[place] = dump(slots)
+        own = len(self._operation.keys)
+        written, result = self._operation.apply(merged[:own], now)
+        return [*written, *merged[own:]], result
+
+    def _place(self, key: Key) -> int:
+        if key not in self._places:
+            self._places[key] = len(self.keys)
+            # No limiter's name holds a NUL.
+            self.keys.append((f"{self._identity}\0{key[0]}", key[1]))
+        return self._places[key]
+
+
+def _merge(slots: Slots, seen: Slots, skew: int, now: int) -> None:
+    """Keep the stricter slot of each family. `skew` is this host's lead on the server's clock."""
+    for family, slot in seen.items():
+        if abs(skew) > SECOND:
+            slot = _shifted(slot, skew)
+        slots[family] = max(slots.get(family, slot), slot, key=lambda s: _strictness(s, now))
+
+
+def _strictness(slot: bytes, now: int) -> tuple[int, int]:
+    meter = meter_of(slot)
+    return meter.capacity - meter.status(slot, now)[0] if meter else 0, expiry(slot)
+
+
+def _shifted(slot: bytes, by: int) -> bytes:
+    """Every slot begins with a time, and a log holds nothing else."""
+    start = slot.index(b":") + 1
+    end = len(slot) if isinstance(meter_of(slot), SlidingLog) else start + _TIME.size
+    times = [_TIME.pack(max(time + by, 0)) for (time,) in _TIME.iter_unpack(slot[start:end])]
+    return b"".join([slot[:start], *times, slot[end:]])

@@ -1,0 +1,139 @@
+"""Operations as calls of the Lua script, and its replies as results. There is no I/O here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from hashlib import sha1
+from importlib.resources import files
+from struct import Struct
+from typing import Any, TypeVar, cast
+
+from hiredis import pack_command
+
+from tidegate.algorithms.admission import Terms
+from tidegate.algorithms.buckets import LeakyBucket, TokenBucket
+from tidegate.algorithms.meter import MAX_COUNT
+from tidegate.algorithms.operations import (
+    Adjust,
+    Admit,
+    Block,
+    Forget,
+    Key,
+    Operation,
+    Outcome,
+    Read,
+    Refund,
+)
+from tidegate.algorithms.windows import FixedWindow, SlidingWindow
+from tidegate.stores.clock import Clock
+
+T = TypeVar("T")
+
+SOURCE = b"\n".join(
+    files(__package__).joinpath("lua", f"{part}.lua").read_bytes()
+    for part in ("quick", "arithmetic", "meters", "record", "operations")
+)
+_SHA = sha1(SOURCE, usedforsecurity=False).hexdigest().encode()
+_BY_SHA = b"$7\r\nEVALSHA\r\n$40\r\n%b\r\n" % _SHA
+_BY_SOURCE = b"$4\r\nEVAL\r\n$%d\r\n%b\r\n" % (len(SOURCE), SOURCE)
+
+SCRIPTED = frozenset({Admit, Adjust, Block, Forget, Read, Refund})
+"""The operations that the script repeats. Any other runs in Python, between a read and a swap."""
+
+_CLAIM = Struct("<ddddB")
+_QUICK = Struct("<cddd")
+_QUICK_MOST = 2**52
+_TIME = Struct("<Q").unpack_from
+_MOST_TEMPLATES = 4096
+
+
+def pack(*parts: bytes | str | int) -> bytes:
+    """Encode a command."""
+    return cast("bytes", pack_command(parts))  # type: ignore[arg-type]  # its stub takes one part
+
+
+def with_source(command: bytes) -> bytes:
+    """Return `command` for a server that has forgotten the script."""
+    return command.replace(_BY_SHA, _BY_SOURCE, 1)
+
+
+class Script:
+    """Builds commands. `name_of` gives a key's name in Redis, and all names are of one length."""
+
+    def __init__(self, name_of: Callable[[Key], bytes], clock: Clock | None) -> None:
+        self._name_of = name_of
+        self._clock = clock
+        self._templates: dict[tuple[Terms, int, int], list[bytes]] = {}
+
+    def command(self, operation: Operation[Any], name: bytes) -> bytes:
+        """Return the command for a SCRIPTED `operation`, whose first key is called `name`."""
+        if type(operation) is Admit:
+            claims = operation.claims
+            if len(claims) > 1:
+                names = [name, *map(self._name_of, operation.keys[1:])]
+                packed = [_claim(terms, cost, patience) for terms, _, cost, patience in claims]
+                return self._call(names, b"admit", *packed)
+            terms, _, cost, patience = claims[0]
+            if template := self._templates.get((terms, cost, patience)):
+                return name.join(template)
+            command = self._call([name], _action(terms, cost), _claim(terms, cost, patience))
+            if not self._clock:
+                if len(self._templates) >= _MOST_TEMPLATES:
+                    self._templates = {}
+                self._templates[terms, cost, patience] = command.split(name, 1)
+            return command
+        if isinstance(operation, Refund):
+            claim = _claim(operation.terms, operation.cost, 0)
+            return self._call([name], b"refund", claim, *operation.outcome)
+        if isinstance(operation, Adjust):
+            return self._call([name], b"adjust", _claim(operation.terms, operation.by, 0))
+        if isinstance(operation, Block):
+            return self._call([name], b"block", operation.duration)
+        return pack(b"DEL", name) if isinstance(operation, Forget) else self.read(name)
+
+    def read(self, name: bytes) -> bytes:
+        """The reply is the record and the time."""
+        return self._call([name], b"read")
+
+    def swap(self, name: bytes, seen: bytes, record: bytes, token: bytes, hold: int) -> bytes:
+        """The reply is None, or that of a read: then `token` holds the key for `hold` µs."""
+        return self._call([name], b"swap", seen, record, token, hold)
+
+    def _call(self, names: list[bytes], *arguments: bytes | int) -> bytes:
+        now = self._clock.time_ns() // 1000 if self._clock else b""
+        return pack(b"EVALSHA", _SHA, len(names), *names, now, *arguments)
+
+
+def result(operation: Operation[T], reply: Any) -> T:
+    if type(operation) is not Admit:
+        return cast("T", tuple(reply) if isinstance(operation, Read) else None)
+    if type(reply) is bytes:
+        end = 8 + operation.claims[0][0].meters[0].size
+        return True, [(0, reply[8:end], _TIME(reply)[0], reply[end:])]  # type: ignore[return-value]
+    now, admitted = reply[:2]
+    outcomes: list[Outcome] = [
+        (reply[index], reply[index + 1 + admitted], now, reply[index + 1])
+        for index in range(2, len(reply), 3)
+    ]
+    return cast("T", (bool(admitted), outcomes))
+
+
+def _claim(terms: Terms, cost: int, patience: int) -> bytes:
+    cost = min(cost, MAX_COUNT + 1)
+    numbers = _CLAIM.pack(cost, patience, terms.block, terms.capacity, terms.shadow)
+    return numbers + b"".join([meter.label for meter in terms.meters])
+
+
+def _action(terms: Terms, cost: int) -> bytes:
+    """Return the figures for quick.lua, where it can admit this claim."""
+    meter = terms.meters[0]
+    if len(terms.meters) > 1 or not 0 < cost <= terms.capacity:
+        return b"admit"
+    if isinstance(meter, TokenBucket) and meter.brim < _QUICK_MOST:
+        brim = 0 if isinstance(meter, LeakyBucket) else meter.brim
+        figures = _QUICK.pack(b"b", cost * meter.unit, brim, meter.drain)
+    elif type(meter) in (FixedWindow, SlidingWindow):
+        figures = _QUICK.pack(meter.kind, cost, meter.limit, meter.period)
+    else:
+        return b"admit"
+    return figures + meter.label + b"\0"

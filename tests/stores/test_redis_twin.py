@@ -1,0 +1,161 @@
+"""The Lua script against the Python it repeats: equal results and equal bytes on random traces."""
+
+import random
+
+import pytest
+
+from tests.support.redis import RedisServer
+from tidegate import ConfigError, open_store
+from tidegate.algorithms.admission import Terms
+from tidegate.algorithms.meter import MAX_COUNT, MAX_SPAN, SECOND, YEAR
+from tidegate.algorithms.operations import Adjust, Admit, Block, Edit, Forget, Read, Refund
+from tidegate.algorithms.record import LIMITED, MARK, expiry, mark
+from tidegate.core.rates import ALGORITHMS, parse_rates
+from tidegate.errors import NewerFormatError
+
+PERIODS = ["1ms", "7ms", "1.5s", "13s", "min", "hour", "day", "37d", "365d", "3650d"]
+
+
+class Clock:
+    def __init__(self, now):
+        self.now = now
+
+    def time_ns(self):
+        return self.now * 1000
+
+
+@pytest.fixture(scope="module")
+def server():
+    with RedisServer() as server:
+        yield server
+
+
+def any_size(rng, most):
+    return min(int(most ** rng.random()), most) or 1
+
+
+def random_meter(rng, period, algorithm):
+    while True:
+        limit = rng.choice([rng.randint(0, 12), any_size(rng, 300), any_size(rng, MAX_COUNT)])
+        burst = f" burst {any_size(rng, MAX_COUNT)}" if rng.random() < 0.3 else ""
+        try:
+            meter = parse_rates(f"{limit}/{period}{burst}", algorithm)[0].meter
+        except ConfigError:
+            continue
+        if meter.kind != b"l" or limit < 400:
+            return meter
+
+
+def random_terms(rng):
+    """Return versions of two limiters, which share families but differ in their numbers."""
+    families = [
+        (rng.choice([*PERIODS, "month", "5months"]), rng.choice(list(ALGORITHMS)))
+        for _ in range(rng.choice([1, 1, 2, 3]))
+    ]
+    versions = {"a": [], "b": []}
+    for name in "aaabb":
+        chosen = rng.sample(families, rng.randint(1, len(families)))
+        meters = {m.family: m for m in (random_meter(rng, *family) for family in chosen)}
+        block = any_size(rng, MAX_SPAN) if rng.random() < 0.15 else 0
+        versions[name].append(Terms(name, tuple(meters.values()), block, rng.random() < 0.1))
+    return versions
+
+
+def random_claim(rng, terms):
+    most = max(terms.capacity, 1)
+    cost = rng.choice([1, 1, any_size(rng, most), rng.randint(1, most), most // 2, most])
+    cost = rng.choice([cost] * 20 + [0, most + 1, 10**30])
+    return terms, "k", cost, rng.choice([0, 0, 0, any_size(rng, MAX_SPAN), MAX_SPAN])
+
+
+def random_operation(rng, current, refunds):
+    terms = rng.choice(current)
+    key, dice = (terms.name, "k"), rng.random()
+    if dice < 0.5:
+        return Admit([random_claim(rng, terms)])
+    if dice < 0.65:
+        return Admit([random_claim(rng, each) for each in current])
+    if dice < 0.8 and refunds:
+        return refunds.pop(rng.choice([-1, rng.randrange(len(refunds))]))
+    if dice < 0.92:
+        by = any_size(rng, rng.choice([max(terms.capacity, 1), MAX_COUNT]))
+        if any(meter.kind == b"l" for meter in terms.meters) and rng.random() < 0.95:
+            by %= 500
+        return Adjust(terms, "k", rng.choice([by, -by]))
+    lasts = any_size(rng, YEAR)
+
+    def leave_a_mark(slots, now):
+        slots[MARK + b"x"] = mark(MARK + b"x", now + lasts, LIMITED, b"a:body\0")
+        return len(slots)
+
+    return rng.choice([Block(key, lasts), Forget(key), Read(key), Edit(key, leave_a_mark)])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_script_matches_python(server, seed):
+    for trace in range(seed * 25, seed * 25 + 25):
+        run_trace(server, trace)
+
+
+def run_trace(server, seed):
+    rng = random.Random(seed)
+    clock = Clock(rng.randrange(1_700_000_000 * SECOND, 1_900_000_000 * SECOND))
+    start = clock.now
+    store = open_store(f"{server.url}?prefix={seed}:", clock=clock, timeout=20)
+    versions = random_terms(rng)
+    current = [versions["a"][0], versions["b"][0]]
+    records, refunds, wait = {}, [], 0
+    for step in range(100):
+        if rng.random() < 0.15:
+            current = [rng.choice(versions[name]) for name in "ab"]
+        period = rng.choice(current[0].meters).period
+        leap = rng.choice([0, 0, 1, any_size(rng, period), period // 3, period, wait, wait - 1])
+        leap = -any_size(rng, period) if rng.random() < 0.05 else leap
+        if start - 10 * YEAR < clock.now + leap < start + 25 * YEAR:
+            clock.now += leap
+
+        operation = random_operation(rng, current, refunds)
+        before = [records.get(key, b"") for key in operation.keys]
+        written, expected = operation.apply(before, clock.now)
+        records.update(zip(operation.keys, written, strict=True))
+        where = f"trace {seed}, step {step}, {type(operation).__name__} on {before}"
+        assert store.exchange(operation) == expected, where
+        for key, old, record in zip(operation.keys, before, written, strict=True):
+            name = store.name_of(key)
+            assert (server.client.get(name) or b"") == record, where
+            if record and record != old:
+                life = max(expiry(record) - clock.now, 0) / 1000 + 3_600_000
+                assert life - 60_000 < server.client.pttl(name) <= life + 1, where
+        if isinstance(operation, Admit):
+            wait = expected[1][0][0]
+            for (terms, key, cost, patience), outcome in zip(
+                operation.claims, expected[1], strict=True
+            ):
+                if expected[0] and cost and outcome[0] <= patience:
+                    refunds.append(Refund(terms, key, cost, outcome))
+    store.close()
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_damaged_records_heal_as_in_python(server, algorithm):
+    rng = random.Random(algorithm)
+    clock = Clock(1_800_000_000 * SECOND)
+    store = open_store(f"{server.url}?prefix=damaged:", clock=clock, timeout=20)
+    rates = parse_rates("5/1.5s; 9/hour", algorithm)
+    admit = Admit([(Terms("a", tuple(rate.meter for rate in rates)), "k", 1, 0)])
+    whole = admit.apply([b""], clock.now)[0][0]
+    damaged = [whole[:end] for end in range(1, len(whole))] + [b"held", b"\xff" * 99, b"1!:"]
+    damaged += [whole.replace(b"1.5/5", odd) for odd in (b"01./5", b"1/5/5", b"0/555", b"1/005")]
+    damaged += [b"1+" + rng.randbytes(40) for _ in range(20)]
+    name = store.name_of(admit.keys[0])
+    for record in damaged:
+        server.client.set(name, record)
+        written, expected = admit.apply([record], clock.now)
+        assert store.exchange(admit) == expected, record
+        assert server.client.get(name) == written[0]
+    server.client.set(name, b"2 from a later release")
+    with pytest.raises(NewerFormatError, match="format 2"):
+        store.exchange(admit)
+    assert server.client.get(name) == b"2 from a later release"
+    assert not store.breaker.cause
+    store.close()

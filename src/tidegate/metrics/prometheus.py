@@ -97,7 +97,7 @@ class _Recorder:
         self._counters.add(_outage_series(store), 1)
 
     def _start_store(self, store: str) -> tuple[str, list[str]]:
-        """Write zeros: a histogram needs all its buckets, and an alert needs a count to rise from."""
+        """Write zeros: a histogram needs all its buckets, and an alert a count to rise from."""
         total = _series(_LATENCY, "_sum", measures.LATENCY, store=store)
         buckets = [
             _series(_LATENCY, "_bucket", measures.LATENCY, store=store, le=bound)

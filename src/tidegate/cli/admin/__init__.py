@@ -1,0 +1,1 @@
+"""Looking at and changing what a live store holds about one client."""

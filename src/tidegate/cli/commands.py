@@ -1,0 +1,37 @@
+"""The `tidegate` command."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from tidegate.cli.admin.check import check
+from tidegate.cli.admin.commands import block, reset, status
+from tidegate.cli.gateway.command import serve
+from tidegate.cli.output import printable
+from tidegate.cli.replay.command import replay
+from tidegate.errors import ConfigError, StoreError
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ConfigError, StoreError, ModuleNotFoundError, OSError) as error:
+            raise click.ClickException(printable(error)) from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[check, status, reset, block, replay, serve],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="tidegate")
+def tidegate() -> None:
+    """Choose rate limits, see why a client was refused, and let it back in."""

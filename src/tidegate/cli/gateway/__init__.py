@@ -1,0 +1,1 @@
+"""The decision service that gateways ask about each request."""

@@ -1,0 +1,50 @@
+"""The client's request, as each gateway describes it.
+
+The path that is asked names the gateway, and so the only headers to believe. Trying one gateway's
+headers after another's would let a client supply the ones that its own gateway does not replace.
+"""
+
+from __future__ import annotations
+
+from tidegate.cli.policies import path_of
+from tidegate.web.asgi import Scope
+from tidegate.web.inbox import Receive
+from tidegate.web.request import ASGIRequest
+
+NGINX = "/nginx"
+ENVOY = "/envoy"
+_FORWARDED = b"x-forwarded-method", b"x-forwarded-uri"
+GATEWAYS = {
+    NGINX: (b"x-original-method", b"x-original-uri"),
+    "/caddy": _FORWARDED,
+    "/traefik": _FORWARDED,
+}
+"""The headers with the method and the target. Envoy sends those as they are, after its prefix."""
+
+
+class GatewayRequest(ASGIRequest):
+    """Its peer is the gateway's own: the last entry of X-Forwarded-For.
+
+    Raises KeyError with the name of a header that the gateway left out.
+    """
+
+    def __init__(self, scope: Scope, receive: Receive, names: tuple[bytes, bytes] | None) -> None:
+        self.scope = scope
+        self._receive = receive
+        last_lines = dict(scope["headers"])
+        if names is None:
+            self.method = scope["method"]
+            self.path = scope["path"].removeprefix(ENVOY)
+        else:
+            self.method = last_lines[names[0]].decode("latin-1")
+            self.path = path_of(last_lines[names[1]].decode(errors="replace"))
+        self._earlier, _, peer = last_lines[b"x-forwarded-for"].decode("latin-1").rpartition(",")
+        self.peer = "" if peer == "unix:" else peer.strip()
+
+    def was_forwarded(self) -> bool:
+        return bool(self._earlier)
+
+    def peer_is_in_chain(self) -> bool:
+        return False
+
+    peer_was_rewritten = peer_is_in_chain

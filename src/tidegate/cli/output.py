@@ -1,0 +1,58 @@
+"""Writing to the terminal, so that text from logs and users stays text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+class Listing(NamedTuple):
+    """A table, for the terminal or for a page. Columns of whole numbers are aligned right."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str | int]]
+
+    def numeric(self, column: int) -> bool:
+        return all(isinstance(row[column], int) for row in self.rows)
+
+
+def printable(value: object) -> str:
+    """Spell out control characters, which could move a terminal's cursor or reverse a line."""
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        click.echo(printable(line))
+
+
+def show_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2, allow_nan=False))
+
+
+def show_listings(listings: Iterable[Listing]) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        # A file or a pipe has no edge to wrap at, and grep wants each row on one line.
+        console.width = 1000
+    for listing in listings:
+        if not listing.rows:
+            continue
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for index, heading in enumerate(listing.headings):
+            justify = "right" if listing.numeric(index) else "left"
+            table.add_column(heading, justify=justify, overflow="fold")  # type: ignore[arg-type]
+        for row in listing.rows:
+            table.add_row(*map(printable, row))
+        console.print()
+        console.print(printable(listing.title), style="bold")
+        console.print(table)

@@ -1,0 +1,1 @@
+"""Running access logs through a policy, on the logs' own clock."""

@@ -1,0 +1,167 @@
+"""The lowest limit that would have let all of one client's requests through.
+
+Each class turns one algorithm round: rather than fit requests to a limit, it raises `needed` to fit
+the requests. A request that is not `kept` has to fit too, but is refunded afterwards.
+"""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from array import array
+from bisect import bisect_right
+from typing import Any
+
+from tidegate.algorithms.log import MAX_LOG
+from tidegate.algorithms.meter import Meter
+from tidegate.core.rates import Rate
+
+NO_LIMIT = sys.maxsize
+"""What is needed where no limit of that algorithm and period would do."""
+
+
+class Peak(ABC):
+    __slots__ = ("needed",)
+
+    def __init__(self) -> None:
+        self.needed = 0
+
+    @abstractmethod
+    def add(self, meter: Any, now: int, cost: int, kept: bool) -> None:
+        """Fit one more request. Times never go back, and `cost` is at least 1."""
+
+
+class _Bucket(Peak):
+    """A bucket of N that refills N a period holds a run of requests if N >= cost / (1 + periods).
+
+    The worst run starts at a corner of the lower convex hull of (time, cost so far). As N only
+    grows, corners that it has left behind never matter again.
+    """
+
+    __slots__ = ("_corners", "_total")
+
+    def __init__(self) -> None:
+        self.needed = self._total = 0
+        self._corners: list[tuple[int, int]] = []
+
+    def add(self, meter: Meter, now: int, cost: int, kept: bool) -> None:
+        corners, total, period, needed = self._corners, self._total, meter.period, self.needed
+        if not corners or corners[-1][0] != now:
+            while len(corners) > 1:
+                time, spent = corners[-1]
+                earlier, less = corners[-2]
+                if (spent - less) * (now - time) < (total - spent) * (time - earlier):
+                    break
+                corners.pop()
+            corners.append((now, total))
+        time, spent = corners[0]
+        while True:
+            if (total + cost - spent) * period > needed * (period + now - time):
+                needed = self.needed = -((spent - total - cost) * period // (period + now - time))
+            if len(corners) == 1:
+                break
+            later, more = corners[1]
+            if (more - spent) * period > needed * (later - time):
+                break
+            del corners[0]
+            time, spent = later, more
+        if kept:
+            self._total = total + cost
+
+
+class _Burst(Peak):
+    """Where a rate names its burst, the refill stays as it is and the burst is what is sought."""
+
+    __slots__ = ("_level", "_time")
+
+    def __init__(self) -> None:
+        self.needed = self._level = self._time = 0
+
+    def add(self, meter: Meter, now: int, cost: int, kept: bool) -> None:
+        level = max(self._level - (now - self._time) * meter.limit, 0) + cost * meter.period
+        if level > self.needed * meter.period:
+            self.needed = -(-level // meter.period)
+        if kept:
+            self._level, self._time = level, now
+
+
+class _Spacing(Peak):
+    __slots__ = ("_cost", "_time")
+
+    def __init__(self) -> None:
+        self.needed = self._cost = self._time = 0
+
+    def add(self, meter: Meter, now: int, cost: int, kept: bool) -> None:
+        gap = now - self._time
+        spaced = -(-self._cost * meter.period // gap) if gap else NO_LIMIT
+        self.needed = max(self.needed, cost, spaced if self._cost else 0)
+        if kept:
+            self._cost, self._time = cost, now
+
+
+class _Window(Peak):
+    __slots__ = ("_count", "_end")
+
+    def __init__(self) -> None:
+        self.needed = self._count = self._end = 0
+
+    def add(self, meter: Any, now: int, cost: int, kept: bool) -> None:
+        if now >= self._end:
+            self._count, self._end = 0, meter.window_end(now)
+        if self._count + cost > self.needed:
+            self.needed = self._count + cost
+        if kept:
+            self._count += cost
+
+
+class _TwoWindows(Peak):
+    __slots__ = ("_count", "_end", "_previous")
+
+    def __init__(self) -> None:
+        self.needed = self._count = self._end = self._previous = 0
+
+    def add(self, meter: Meter, now: int, cost: int, kept: bool) -> None:
+        period = meter.period
+        if now >= self._end:
+            self._previous = self._count if now < self._end + period else 0
+            self._count, self._end = 0, now - now % period + period
+        used = self._count + cost - self._previous * (now - self._end) // period
+        if used > self.needed:
+            self.needed = used
+        if kept:
+            self._count += cost
+
+
+class _Log(Peak):
+    __slots__ = ("_times",)
+
+    def __init__(self) -> None:
+        self.needed = 0
+        self._times = array("q")
+
+    def add(self, meter: Meter, now: int, cost: int, kept: bool) -> None:
+        times = self._times
+        if times and times[0] <= now - meter.period:
+            del times[: bisect_right(times, now - meter.period)]
+        used = len(times) + cost
+        if used > self.needed:
+            self.needed = used if used <= MAX_LOG else NO_LIMIT
+        if kept and used <= MAX_LOG:
+            times.extend((now,) * cost)
+
+
+_BY_ALGORITHM: dict[str, type[Peak]] = {
+    "token-bucket": _Bucket,
+    "leaky-bucket": _Spacing,
+    "fixed-window": _Window,
+    "sliding-window": _TwoWindows,
+    "sliding-log": _Log,
+}
+
+
+def names_burst(rate: Rate) -> bool:
+    return "burst" in rate.text
+
+
+def peak_class(rate: Rate) -> type[Peak]:
+    return _Burst if names_burst(rate) else _BY_ALGORITHM[rate.algorithm]

@@ -1,0 +1,54 @@
+"""Figures as words, in the spelling that options and policies accept back."""
+
+from __future__ import annotations
+
+import math
+from datetime import UTC, datetime
+
+from tidegate.algorithms.meter import SECOND, Meter
+from tidegate.algorithms.windows import CalendarWindow
+from tidegate.core.rates import ALGORITHMS
+
+_PERIODS = (
+    ("day", "d", 86_400 * SECOND),
+    ("hour", "h", 3600 * SECOND),
+    ("minute", "min", 60 * SECOND),
+    ("second", "s", SECOND),
+)
+_ALGORITHM_NAMES = {meter: name for name, meter in ALGORITHMS.items() if name != "token-bucket"}
+
+
+def rate_text(meter: Meter) -> str:
+    """Return the rate that `meter` counts, naming its algorithm unless that is the default."""
+    units = [("month", "mo", CalendarWindow.MONTH)] if type(meter) is CalendarWindow else _PERIODS
+    period = f"{meter.period / 1000:.15g}ms"
+    for word, short, length in units:
+        if meter.period % length == 0:
+            period = word if meter.period == length else f"{meter.period // length}{short}"
+            break
+    burst = f" burst {meter.capacity}" if meter.capacity != meter.limit else ""
+    return f"{meter.limit}/{period}{burst} {_ALGORITHM_NAMES.get(type(meter), '')}".rstrip()
+
+
+def span(seconds: float) -> str:
+    """Return a duration, rounded up to a second: "1h 5min"."""
+    left = math.ceil(seconds) * SECOND
+    parts = []
+    for _, unit, length in _PERIODS:
+        count, left = divmod(left, length)
+        if count:
+            parts.append(f"{count}{unit}")
+    return " ".join(parts) or "0s"
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(part: int, whole: int) -> str:
+    share = 100 * part / max(whole, 1)
+    return "under 0.01%" if 0 < share < 0.01 else f"{share:.2f}%"

@@ -26,7 +26,7 @@ def fill(name, keys, flood=0):
         else:
             hit = Limiter("api", "10/day", store=local if name == "local" else "memory://").hit
         hit("warm")
-        taken = array("d", bytes(8 * (keys + flood)))
+        taken = array("d", [0]) * (keys + flood)
         before, clock = resident_bytes(), time.perf_counter
         for number in range(keys + flood):
             key = f"10.{number >> 16}.{number >> 8 & 255}.{number & 255}"

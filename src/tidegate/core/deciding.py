@@ -18,7 +18,7 @@ from tidegate.core.decision import (
     make_decision,
 )
 from tidegate.core.events import announce, observers
-from tidegate.core.outage import BUSY, UNAVAILABLE, Mode
+from tidegate.core.outage import BUSY, DEGRADED, UNAVAILABLE, Mode, refund_degraded
 from tidegate.core.plan import Plan
 from tidegate.stores.forks import ForkSafe
 
@@ -124,6 +124,11 @@ def _refunds(decision: Decision) -> Iterator[tuple[Backend, Refund]]:
         with _refunding.lock:
             charged = part._cost and not part._flags & UNCHARGED
             part._flags |= UNCHARGED
-        if charged:
-            plan = part._plan
-            yield plan.backend, Refund(plan, part._key, part._cost, part._outcome)
+        if not charged:
+            continue
+        refund = Refund(part._plan, part._key, part._cost, part._outcome)
+        if part._flags & DEGRADED:
+            deciding = decision.parts[0]._plan.backend
+            refund_degraded(deciding.store, deciding.on_outage, refund)
+        else:
+            yield part._plan.backend, refund

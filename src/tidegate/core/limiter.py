@@ -264,7 +264,9 @@ def _claims(hits: Sequence[Hit]) -> list[PlanClaim]:
         claims[plan.name, key] = claim
     if not claims:
         raise TypeError("hit_all needs at least one (limiter, key)")
-    return list(claims.values())
+    if not hits[0][0]._backend.store.remote:
+        return list(claims.values())
+    return sorted(claims.values(), key=lambda claim: claim[0].outage_rank)
 
 
 def _peeked(claim: PlanClaim, read: tuple[bytes, int], mode: Mode) -> Decision:

@@ -7,13 +7,15 @@ from tidegate.core.backend import Backend
 from tidegate.core.rates import Rate
 from tidegate.stores.base import Shortcut
 
+_STRICTEST_FIRST = ("raise", "deny", "local", "allow")
+
 
 def _no_shortcut(key: str, cost: int) -> None:
     return None
 
 
 class Plan(Terms):
-    __slots__ = ("backend", "plain", "rates", "shortcut", "shortcut_cost")
+    __slots__ = ("backend", "outage_rank", "plain", "rates", "shortcut", "shortcut_cost")
 
     def __init__(
         self, name: str, rates: tuple[Rate, ...], backend: Backend, block: int, shadow: bool
@@ -21,6 +23,8 @@ class Plan(Terms):
         super().__init__(name, tuple(rate.meter for rate in rates), block, shadow)
         self.rates = rates
         self.backend = backend
+        self.outage_rank = shadow, _STRICTEST_FIRST.index(backend.on_outage)
+        """Of plans decided together, the lowest goes first, so that its outage policy applies."""
         backend.store.check(self)
         shortcut = backend.store.shortcut(name, self.meters[0]) if len(rates) == 1 else None
         self.shortcut: Shortcut = shortcut or _no_shortcut

@@ -98,6 +98,8 @@ class _Tables:
     def __init__(self) -> None:
         self.tables: dict[str, _Table] = {}
         self._hand = self._lap()
+        self._table: _Table = {}
+        self._passed = 0
 
     def next_batch(self, size: int) -> list[tuple[_Place, bytes]]:
         batch = list(islice(self._hand, size))
@@ -107,12 +109,17 @@ class _Tables:
 
     def discard(self, key: _Place) -> None:
         del key[0][key[1]]
+        self._passed -= key[0] is self._table
 
     def _lap(self) -> Iterator[tuple[_Place, bytes]]:
         for table in list(self.tables.values()):
-            # A dict cannot be iterated while it changes, so the lap uses up a copy of the keys.
-            keys = list(reversed(table))
-            while keys:
-                key = keys.pop()
-                if key in table:
-                    yield (table, key), table[key]
+            self._table, self._passed = table, 0
+            left = len(table)
+            while left > 0:
+                # A dict cannot be iterated while it changes, so a stretch of its keys is copied.
+                stretch = min(left, max(len(table) // 16, 1024))
+                left -= stretch
+                for key in list(islice(table, self._passed, self._passed + stretch)):
+                    if key in table:
+                        self._passed += 1
+                        yield (table, key), table[key]

@@ -68,6 +68,17 @@ async def admit(
     return decision, None
 
 
+def plain_claims(request: Request, match: Match, space: str) -> list[PlanClaim]:
+    """Return the claims of rules that have no function to call."""
+    claims = []
+    for limit, cost in match.costs:
+        assert limit.limiter is not None
+        own = limit.header and limit.header(request)
+        key = custom_key(own) if own else request.client_ip
+        claims.append((limit.limiter._plan, space + key, cost, 0))
+    return claims
+
+
 async def settle(io: Driver, request: Request, status: int | None) -> None:
     """Keep or refund by `status`. With None, no response came, and leaving earns no refund."""
     charges, request.unsettled = request.unsettled, ()

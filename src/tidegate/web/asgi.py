@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, Unpack
 
 from tidegate.errors import RateLimitExceeded
+from tidegate.web.drivers import AWAITING
 from tidegate.web.engine import Engine, Options
 from tidegate.web.headers import replacing
 from tidegate.web.inbox import Message, Receive
@@ -42,11 +43,12 @@ class RateLimitMiddleware:
         if request is not None:
             await self._inside_another(scope, request, receive, send)
             return
-        inner = {**scope}
+        inner = dict(scope)
         request = inner[KEY] = ASGIRequest(inner, receive)
         exchange = Exchange(request, send, scope)
         try:
-            refusal = await self.engine.acheck(request)
+            rest = self.engine.begin(request, None, AWAITING)
+            refusal = None if rest is None else await rest
             if refusal is None:
                 try:
                     await self.app(inner, request.receive, exchange.send)
@@ -82,13 +84,14 @@ class RateLimitMiddleware:
 class Exchange:
     """Passes a response on, unbuffered, adding the headers and freeing slots when it ends."""
 
-    started = False
-    _watcher: asyncio.Future[None] | None = None
+    __slots__ = ("_outer_scope", "_request", "_send", "_watcher", "started")
 
     def __init__(self, request: ASGIRequest, send: Send, outer_scope: Scope) -> None:
         self._request = request
         self._send = send
         self._outer_scope = outer_scope
+        self._watcher: asyncio.Future[None] | None = None
+        self.started = False
 
     def send(self, message: Message) -> Awaitable[None]:
         request = self._request

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from functools import cache
 from inspect import isawaitable
 from typing import Any, TypedDict, Unpack
 from weakref import WeakKeyDictionary
 
 from tidegate.core.addresses import DEFAULT_IPV6_PREFIX
-from tidegate.core.deciding import PlanClaim, adecide, decide
+from tidegate.core.deciding import decide
 from tidegate.core.decision import REFUSED, Decision, join
 from tidegate.core.outage import check_policy
 from tidegate.errors import ConfigError
@@ -32,7 +32,9 @@ from tidegate.web.policy import load_policy, merge_policy
 from tidegate.web.proxies import Proxies
 from tidegate.web.refusals import PROBLEM, Refusal, refusal_for
 from tidegate.web.request import Request
-from tidegate.web.rules import NESTED, PREFLIGHT, custom_key
+from tidegate.web.rules import NESTED, PREFLIGHT
+
+_UNSENT = Refusal(429, "refused in a rehearsal")
 
 
 class Options(TypedDict, total=False):
@@ -117,39 +119,63 @@ class Engine:
 
     def check(self, request: Request, limits: Limits | None = None) -> Refusal | None:
         """Decide on the engine's rules, or on a route's `limits`. None admits the request."""
-        work = self._begin(request, limits)
-        if not isinstance(work, list):
-            return work and run_now(self._admit(BLOCKING, request, *work))
-        decision = decide(work)
-        if decision._flags & REFUSED or request.decision is not None:
-            return run_now(self._conclude(BLOCKING, request, decision))
-        request.decision = decision
-        return None
+        rest = self.begin(request, limits, BLOCKING)
+        return None if rest is None else run_now(rest)
 
     async def acheck(self, request: Request, limits: Limits | None = None) -> Refusal | None:
-        work = self._begin(request, limits)
-        if not isinstance(work, list):
-            return work and await self._admit(AWAITING, request, *work)
-        decision = await adecide(work) if work[0][0].backend.store.remote else decide(work)
-        if decision._flags & REFUSED or request.decision is not None:
-            return await self._conclude(AWAITING, request, decision)
-        request.decision = decision
-        return None
+        rest = self.begin(request, limits, AWAITING)
+        return None if rest is None else await rest
 
     def rehearse(self, request: Request, status: int | None) -> bool:
         """Decide and settle a past request, with no waiting and no concurrency caps.
 
         Returns whether it is admitted. `request.decision` stays None if no rate was asked.
         """
-        work = self._begin(request, None)
-        if isinstance(work, list):
-            request.decision = decision = decide(work)
-            return not decision._flags & REFUSED
-        if work and run_now(self._admit(REHEARSING, request, *work)):
+        rest = self.begin(request, None, REHEARSING)
+        if rest is not None and run_now(rest):
             return False
         if request.unsettled:
             run_now(admission.settle(REHEARSING, request, status))
         return True
+
+    def begin(
+        self, request: Request, limits: Limits | None, io: Driver
+    ) -> Coroutine[Any, Any, Refusal | None] | None:
+        """Admit a plain request on the spot and return None, or return the rest of the check.
+
+        Between an app's requests the processor's caches are cold, so each call here counts.
+        """
+        space = ""
+        outer = request.engine
+        if outer is None:
+            request.engine = self
+            request.node = node = self.proxies.client(request)
+            request.client_ip = node.key
+        else:
+            if outer is not self:
+                self.meet(request)
+                # A mounted app must not charge the outer app's counter of the same name.
+                space = NESTED if outer.limits.names & self.limits.names else ""
+            node = request.node
+        if not self.enabled:
+            return None
+        if node.listed:
+            return self._forbid(request) if node.denied else None
+        method = request.method
+        if method == "OPTIONS" and request.header("access-control-request-method"):
+            space += PREFLIGHT
+        limits = limits or self.limits
+        match = limits.everywhere or limits.match(method, request.path)
+        if not match.plain or (io is AWAITING and match.first._backend.store.remote):
+            return self._admit(io, request, match, space) if match.costs else None
+        if match.sole:
+            decision = match.first.hit(space + request.client_ip, match.sole)
+        else:
+            decision = decide(admission.plain_claims(request, match, space))
+        if decision._flags & REFUSED or request.decision is not None:
+            return self._conclude(io, request, decision)
+        request.decision = decision
+        return None
 
     def refuse(self, request: Request, decision: Decision) -> Refusal:
         """Answer a RateLimitExceeded that the app raised. No quota headers go with it."""
@@ -193,47 +219,18 @@ class Engine:
         """Work out who the client is, and make this the engine that a route's limit inherits."""
         outer, request.engine = request.engine, self
         if outer is None or self.proxies.declared:
-            node = self.proxies.client(request)
+            request.node = self.proxies.client(request)
         else:
-            node = self.proxies.describe(request.address)
-        request.address, request.client_ip, _, _, request.exempt, request.denied = node
+            request.node = self.proxies.describe(request.node.address)
+        request.client_ip = request.node.key
 
-    def _begin(
-        self, request: Request, limits: Limits | None
-    ) -> list[PlanClaim] | tuple[Match | None, str] | None:
-        """Return the claims if they are all there is to it, else what `_admit` needs, if any."""
-        space = ""
-        outer = request.engine
-        if outer is not self:
-            self.meet(request)
-            # An app mounted in another must not charge the outer one's counter of the same name.
-            if outer is not None and outer.limits.names & self.limits.names:
-                space = NESTED
-        if not self.enabled:
-            return None
-        if request.denied:
-            return None, space
-        if request.exempt:
-            return None
-        method = request.method
-        if method == "OPTIONS" and request.header("access-control-request-method"):
-            space += PREFLIGHT
-        match = (limits or self.limits).match(method, request.path)
-        if match.plain is None:
-            return match, space
-        claims = []
-        for limiter, header, cost in match.plain:
-            own = header and header(request)
-            key = custom_key(own) if own else request.client_ip
-            claims.append((limiter._plan, space + key, cost, 0))
-        return claims or None
+    async def _forbid(self, request: Request) -> Refusal:
+        request.refusal = Refusal(403, "forbidden", problem=self._wants_problem(request))
+        return request.refusal
 
     async def _admit(
-        self, io: Driver, request: Request, match: Match | None, space: str
+        self, io: Driver, request: Request, match: Match, space: str
     ) -> Refusal | None:
-        if match is None:
-            request.refusal = Refusal(403, "forbidden", problem=self._wants_problem(request))
-            return request.refusal
         try:
             decision, full = await admission.admit(io, request, match, space, self._queue)
         except ClientLeftError:
@@ -251,6 +248,8 @@ class Engine:
     async def _refuse(
         self, io: Driver, request: Request, decision: Decision, *, quota: bool
     ) -> Refusal:
+        if io is REHEARSING:
+            return _UNSENT
         refusal = refusal_for(decision, quota=quota, problem=self._wants_problem(request))
         request.refusal = refusal
         if self._on_refusal and refusal.status == 429:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
 from tidegate.algorithms.admission import NEVER
-from tidegate.algorithms.meter import MAX_COUNT, SECOND
+from tidegate.algorithms.meter import MAX_COUNT, SECOND, Meter
 from tidegate.core.decision import JOINT, REFUSED, Decision, delay, figures
 from tidegate.core.plan import Plan
 from tidegate.core.rates import Rate
@@ -55,9 +55,21 @@ class HeaderWriter(Generic[Text]):
         self._layouts: dict[
             Hashable, tuple[list[tuple[Text, Text]], list[tuple[Text, Any, int]]]
         ] = {}
+        self._usual: dict[
+            Plan, tuple[Meter, tuple[Text, Text], tuple[Text, Text], Text, Text, Any]
+        ] = {}
+        """The layouts for one rate in the default format, ready for an admitted request."""
 
     def write(self, decision: Decision) -> list[tuple[Text, Text]]:
         plan = decision._plan
+        usual = None if decision._flags else self._usual.get(plan)
+        if usual is not None:
+            meter, limit, policy, left_name, reset_name, number = usual
+            _, record, now, _ = decision._outcome
+            if meter.wrote(record):
+                left, reset = meter.status(record, now)
+                reset = -(-reset // SECOND)
+                return [limit, policy, (left_name, number % left), (reset_name, number % reset)]
         if plan.shadow or not self._formats:
             return []
         rate, left, reset = figures(decision)
@@ -71,7 +83,11 @@ class HeaderWriter(Generic[Text]):
         if layout is None:
             if len(self._layouts) >= _MOST_LAYOUTS:
                 self._layouts.clear()
+                self._usual.clear()
             layout = self._layouts[identity] = self._lay_out(decision, rate)
+            if self._formats == {"draft-6"} and len(plan.rates) == 1 and not flags & JOINT:
+                (limit, policy), ((left_name, number, _), (reset_name, _, _)) = layout
+                self._usual[plan] = rate.meter, limit, policy, left_name, reset_name, number
         seconds = -(-reset // SECOND)
         values = (left, seconds, (left, seconds))
         headers = layout[0].copy()

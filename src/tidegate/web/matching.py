@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from tidegate.core.concurrency import ConcurrencyLimiter
+from tidegate.core.holding import exact_backend
 from tidegate.core.limiter import Limiter
 from tidegate.errors import ConfigError
 from tidegate.stores.base import Store
@@ -49,6 +49,8 @@ class Limit:
                     on_outage=on_outage,
                     shadow=rule.shadow,
                 )
+            if rule.max_wait or rule.block is not None:
+                exact_backend("max_wait or block", store, on_outage)
         except ConfigError as error:
             raise ConfigError(f"rule {rule.name!r}: {error}") from None
         key = rule.key
@@ -61,12 +63,23 @@ class Limit:
         """Whether one call to the store is all that it takes."""
 
 
-class Match(NamedTuple):
+class Match:
     """The limits over one method and path, each with its cost, unless a function gives that."""
 
-    costs: list[tuple[Limit, int]]
-    plain: list[tuple[Limiter, HeaderKey | None, int]] | None
-    """The same, if all of them are plain."""
+    __slots__ = ("costs", "first", "plain", "sole")
+    first: Limiter
+
+    def __init__(self, costs: list[tuple[Limit, int]]) -> None:
+        self.costs = costs
+        self.plain = False
+        """Whether there are limits and all are plain. If so, `first` is the first one's limiter."""
+        self.sole = 0
+        """The cost, if all there is to do is one plain hit by address."""
+        if costs and all(limit.plain for limit, _ in costs):
+            limit, cost = costs[0]
+            assert limit.limiter is not None
+            self.plain, self.first = True, limit.limiter
+            self.sole = cost if len(costs) == 1 and limit.header is None else 0
 
 
 class Limits:
@@ -86,6 +99,9 @@ class Limits:
                 self._tree.add(folded(pattern), rank)
         self._by_path = any(rule.cost_table or any(rule.patterns) for rule in rules)
         self._matches: dict[tuple[str, str], Match] = {}
+        selective = self._by_path or any(rule.methods for rule in rules)
+        self.everywhere = None if selective else self._find("GET", "")
+        """The match of every request, if no rule looks at paths or methods."""
 
     def match(self, method: str, path: str) -> Match:
         if not self._by_path:
@@ -105,7 +121,6 @@ class Limits:
         for segments in path_readings:
             ranks += self._tree.find(segments)
         costs = []
-        plain = []
         for rank in sorted(set(ranks)) if len(ranks) > 1 else ranks:
             limit = self._ranked[rank]
             rule = limit.rule
@@ -116,9 +131,7 @@ class Limits:
             else:
                 cost = rule.cost_table.cost(path, path_readings) if rule.cost_table else 1
             costs.append((limit, cost))
-            if limit.plain and limit.limiter:
-                plain.append((limit.limiter, limit.header, cost))
-        return Match(costs, plain if len(plain) == len(costs) else None)
+        return Match(costs)
 
 
 def as_rules(rules: Rules | None) -> tuple[Rule, ...]:

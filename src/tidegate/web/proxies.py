@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from tidegate.core.addresses import (
     DEFAULT_IPV6_PREFIX,
@@ -37,16 +38,18 @@ _NEARBY = Networks([*LOOPBACK, *PRIVATE], "private")
 _PAIR = re.compile(r'[ \t]*([^=;" \t]+)=(?:"([^"\\]*)"|([^;" \t]*))[ \t]*(?:;|$)')
 
 
-class Node(NamedTuple):
+@dataclass(slots=True)
+class Node:
     """What the settings say of one address."""
 
     address: str
     key: str
-    trusted: bool
-    nearby: bool
+    trusted: bool = False
+    nearby: bool = False
     """Whether it could be a proxy of the operator's own."""
-    allowed: bool
-    denied: bool
+    listed: bool = False
+    """Whether it is in `allow` or `deny`."""
+    denied: bool = False
 
 
 class Proxies:
@@ -94,8 +97,13 @@ class Proxies:
     def client(self, request: Request) -> Node:
         peer = request.peer
         node = self.describe(peer) if len(peer) <= _LONGEST_NODE else self._unknown
-        if node.trusted or self._hops or (self._sees_past_rewrite and request.peer_was_rewritten()):
+        if node.trusted or self._hops:
             return self._walk(request.forwarded(self._header), node)
+        if self._sees_past_rewrite and request.peer_is_in_chain():
+            if request.peer_was_rewritten():
+                return self._walk(request.forwarded(self._header), node)
+            # With a port, a rewritten peer looks like a real one. Believe neither source.
+            return node if node.denied else self._unknown
         if node.nearby and not self._warned and request.was_forwarded():
             self._warn(request, node)
         return node
@@ -117,11 +125,13 @@ class Proxies:
         packed = parse_address(text)
         key = group_address(packed, self.ipv6_prefix)
         if packed is not None:
-            listed = packed in self._allow, packed in self._deny
-            return Node(text, key, packed in self._trusted, packed in _NEARBY, *listed)
+            denied = packed in self._deny
+            listed = denied or packed in self._allow
+            return Node(text, key, packed in self._trusted, packed in _NEARBY, listed, denied)
         if text:
-            return Node(text, key, False, False, False, False)
-        return Node(text, key, self._trusted.unix, True, self._allow.unix, self._deny.unix)
+            return Node(text, key)
+        denied = self._deny.unix
+        return Node(text, key, self._trusted.unix, True, denied or self._allow.unix, denied)
 
     def _warn(self, request: Request, node: Node) -> None:
         if request.peer_was_rewritten():

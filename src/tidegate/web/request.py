@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
 
+from tidegate.core.addresses import UNKNOWN
 from tidegate.core.decision import Decision
 from tidegate.web.inbox import Inbox, Receive, socket_is_closed
-from tidegate.web.proxies import CHAIN_TAIL, FORWARDING_HEADERS, Proxies
+from tidegate.web.proxies import CHAIN_TAIL, FORWARDING_HEADERS, Node, Proxies
 
 if TYPE_CHECKING:
     from tidegate.core.concurrency import Slot
@@ -33,15 +34,13 @@ class Request:
     # Most requests leave most of these alone, so their defaults stay on the class.
     client_ip = ""
     """The client's address as it is counted, once an engine has met the request."""
-    address = ""
-    """The same address as the server or the proxy spelled it."""
+    node = Node("", UNKNOWN)
+    """What the engine's settings say of that address."""
     decision: Decision | None = None
     """Every rate decision so far, speaking for the tightest."""
     native: Any = None
     """A framework's own request, which functions then receive in place of this one."""
     engine: Engine | None = None
-    exempt = False
-    denied = False
     in_flight = False
     """Whether a WSGI layer is running the app. An environ may be used again afterwards."""
     refusal: Refusal | None = None
@@ -55,6 +54,14 @@ class Request:
         self.path = path
         self.peer = peer
         self._headers = headers or {}
+
+    @property
+    def denied(self) -> bool:
+        return self.node.denied
+
+    @property
+    def exempt(self) -> bool:
+        return self.node.listed and not self.node.denied
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -81,7 +88,12 @@ class Request:
     def was_forwarded(self) -> bool:
         return any(self.header(name) for name in FORWARDING_HEADERS)
 
+    def peer_is_in_chain(self) -> bool:
+        """Return whether the server may have taken the peer from X-Forwarded-For."""
+        return False
+
     def peer_was_rewritten(self) -> bool:
+        """Return whether it certainly did."""
         return False
 
     def has_left(self) -> bool:
@@ -143,9 +155,16 @@ class ASGIRequest(Request):
                 return True
         return False
 
+    def peer_is_in_chain(self) -> bool:
+        peer = self.peer.encode("latin-1", "replace")
+        lines = self.scope.get("headers", ())
+        return bool(peer) and any(
+            line.lower() == b"x-forwarded-for" and peer in value for line, value in lines
+        )
+
     def peer_was_rewritten(self) -> bool:
         # No connection comes from port 0.
-        return bool(self.peer and self.scope["client"][1] == 0 and self.header("x-forwarded-for"))
+        return self.peer_is_in_chain() and self.scope["client"][1] == 0
 
     def has_left(self) -> bool:
         return self.inbox is not None and self.inbox.left

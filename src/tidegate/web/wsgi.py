@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from tidegate.errors import RateLimitExceeded
+from tidegate.web.drivers import BLOCKING, run_now
 from tidegate.web.engine import Engine, Options
 from tidegate.web.headers import replacing
 from tidegate.web.matching import Rules
@@ -38,7 +39,8 @@ class RateLimitMiddleware:
         request.in_flight = True
         exchange = _Exchange(self.engine, request, start_response)
         try:
-            refusal = self.engine.check(request)
+            rest = self.engine.begin(request, None, BLOCKING)
+            refusal = None if rest is None else run_now(rest)
             if refusal is not None:
                 body = send_refusal(refusal, environ, exchange.start_response)
             else:
@@ -61,13 +63,14 @@ class RateLimitMiddleware:
 class _Exchange:
     """Adds the headers. Where there is more to do, it also stands in for the response's body."""
 
-    started = False
-    body: Iterable[bytes] = ()
+    __slots__ = ("_engine", "_request", "_start_response", "body", "started")
+    body: Iterable[bytes]
 
     def __init__(self, engine: Engine, request: WSGIRequest, start_response: StartResponse) -> None:
         self._engine = engine
         self._request = request
         self._start_response = start_response
+        self.started = False
 
     def start_response(
         self, status: str, headers: list[tuple[str, str]], exc_info: Any = None, /

@@ -24,8 +24,9 @@ from tidegate import (
 )
 from tidegate.algorithms import leases
 from tidegate.algorithms.operations import Edit, Read
-from tidegate.core import steps
+from tidegate.core import background
 from tidegate.core.concurrency_lanes import lanes
+from tidegate.stores.steps import run_steps
 from tidegate.testing import FakeClock
 
 
@@ -35,8 +36,7 @@ def clock():
 
 
 @pytest.fixture
-def store(clock, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # the host's stand-in is the one of this directory
+def store(clock):
     return FaultyStore(clock)
 
 
@@ -96,6 +96,18 @@ class TestSlots:
             assert stored(limiter) == 1
         with pytest.raises(RuntimeError, match="one `with` block"), first:
             pass
+
+    def test_a_generator_collected_in_the_middle_of_a_store_call(self):
+        limiter = ConcurrencyLimiter("jobs", 1)
+
+        def stream():
+            with limiter.slot("k"):
+                yield
+
+        streams = [stream()]
+        next(streams[0])
+        limiter.store.run(Edit(("other", "key"), lambda *_: streams.clear()))
+        wait_until(lambda: not stored(limiter), "the release")
 
     def test_a_limit_for_one_call(self, limiter):
         with limiter.slot("k"), limiter.slot("k", limit=2):
@@ -179,7 +191,7 @@ class TestLeases:
         assert threading.active_count() <= before + 9
         for slot in slots.values():
             slot.release()
-        wait_until(lambda: store.count() == 0, "the releases")
+        wait_until(lambda: store.server.count() == 0, "the releases")
 
     def test_a_slot_that_was_lost_is_freed(self, store):
         limiter = ConcurrencyLimiter("jobs", 1, lease=0.2, store=store)
@@ -193,12 +205,12 @@ class TestLeases:
         store, operation = next(renewal)
         slot.release()
         store.run(operation)
-        steps.run_steps(renewal)
+        run_steps(renewal)
         assert stored(limiter) == 0
 
     async def test_without_threads_the_event_loop_renews(self, store, clock, monkeypatch):
-        monkeypatch.setattr(steps, "HAS_THREADS", False)
-        monkeypatch.setattr(steps, "Thread", None)
+        monkeypatch.setattr(background, "HAS_THREADS", False)
+        monkeypatch.setattr(background, "Thread", None)
         limiter = ConcurrencyLimiter("jobs", 1, lease=0.11, store=store)
         async with limiter.slot("k"):
             for _ in range(2):
@@ -297,7 +309,7 @@ class TestWaiting:
             tasks[0].cancel()
         async with await tasks[1]:
             tasks[2].cancel()
-        await until(lambda: store.count() == 0)
+        await until(lambda: store.server.count() == 0)
 
     def test_a_waiter_in_another_process_is_not_overtaken(self, limiter, clock):
         take = leases.take, b"12345678", 1, 30_000_000, b"a ticket"

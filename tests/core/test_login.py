@@ -407,8 +407,7 @@ class TestSupport:
 
 class TestStoreTrouble:
     @pytest.fixture
-    def store(self, clock, tmp_path, monkeypatch):
-        monkeypatch.chdir(tmp_path)  # the host's stand-in is the one of this directory
+    def store(self, clock):
         return FaultyStore(clock)
 
     def test_an_outage_keeps_limiting_on_the_host(self, guard, store):
@@ -450,6 +449,24 @@ class TestStoreTrouble:
     def test_a_busy_store_refuses_briefly(self, store, policy):
         store.fault = "busy"
         assert login(LoginGuard("login", store=store, on_outage=policy)) == 1
+
+    def test_a_block_outlasts_the_store_and_a_reset_outlasts_the_next_outage(self, guard, store):
+        fail(guard, 5)
+        store.fault = "down"
+        assert login(guard) == HOUR
+        store.fault = None
+        guard.reset("alice")
+        store.fault = "down"
+        fail(guard, 1)
+
+    def test_staff_hear_that_a_change_did_not_reach_the_store(self, guard, store):
+        store.fault = "down"
+        with pytest.raises(StoreError, match="repeat it later"):
+            guard.block("alice", "2h")
+        assert login(guard) == 2 * HOUR
+        with pytest.raises(StoreError, match="repeat it later"):
+            guard.reset("alice")
+        fail(guard, 1)
 
     def test_the_other_policies(self, store):
         store.fault = "down"

@@ -16,7 +16,7 @@ from tests.support.processes import ROOT
 from tests.support.redis import RedisServer, cluster
 from tidegate import open_store
 from tidegate.errors import StoreBusyError, StoreError
-from tidegate.stores.memory import MemoryStore
+from tidegate.stores.network import NetworkStore
 
 
 @contextmanager
@@ -93,22 +93,29 @@ def tell(processes):
     return [process.stdout.readline() for process in processes]
 
 
-class FaultyStore(MemoryStore):
-    """Stands for a network store. `fault` is "down", "busy", "reply lost" or None."""
+class FaultyStore(NetworkStore):
+    """A server in memory. Its `fault` is "down", "busy", "reply lost" or None."""
 
-    remote = True
+    several_servers = True  # so that no breaker delays the end of a fault
 
-    def __init__(self, clock=None):
-        super().__init__("memory://", clock=clock, timeout=None)
+    def __init__(self, clock):
+        super().__init__("faulty://", clock=clock, timeout=None)
+        self.server = open_store("memory://", clock=clock)
         self.fault = None
         self.calls = 0
 
-    def run(self, operation):
+    def exchange(self, operation):
         self.calls += 1
         fault = self.fault
         if fault == "busy":
             raise StoreBusyError(fault)
-        result = None if fault == "down" else super().run(operation)
+        result = None if fault == "down" else self.server.run(operation)
         if fault:
             raise StoreError(fault)
         return result
+
+    async def aexchange(self, operation):
+        return self.exchange(operation)
+
+    def erase(self):
+        self.server.clear()

@@ -2,7 +2,7 @@
 
 A user's record has the account's tally, a tally for each address that guessed, and the addresses
 that logged in. So one change settles them together, and support staff can reach them all. Addresses
-appear there only as tags. Making any change twice is the same as making it once.
+appear there only as tags. Settling a guess twice is the same as settling it once.
 """
 
 from __future__ import annotations
@@ -60,14 +60,12 @@ def reserve(policy: Policy, tag: bytes, token: bytes, slots: Slots, now: int) ->
     """Hold a place in the pair's and the account's tallies, or in neither."""
     pair = Tally(_pair(tag), slots, now, policy.pair)
     account = Tally(_ACCOUNT, slots, now, policy.account)
-    pair.cancel(token)
-    account.cancel(token)
     remembered = bool(policy.remember) and _is_remembered(tag, slots, now)
     refusal = max(_refusal(PAIR, pair, now), _account_refusal(account, remembered, now))
     if not refusal.wait:
         pair.reserve(token, now)
         _save_pair(pair, slots, now)
-        if policy.account and not remembered:
+        if policy.account.logs and not remembered:
             account.reserve(token, now)
             account.save(slots)
     return Standing(refusal, remembered, now, ledger.count(pair.failed + pair.flying))
@@ -79,7 +77,7 @@ def fail(
     pair = Tally(_pair(tag), slots, now, policy.pair)
     pair.fail(token, now, policy.blocks)
     _save_pair(pair, slots, now)
-    if policy.account and not remembered:
+    if policy.account.logs and not remembered:
         account = Tally(_ACCOUNT, slots, now, policy.account)
         account.fail(token, now)
         account.save(slots)
@@ -135,7 +133,6 @@ def block(tag: bytes | None, duration: int, slots: Slots, now: int) -> None:
 
 def reserve_address(policy: Policy, token: bytes, slots: Slots, now: int) -> Standing:
     tally = Tally(_ADDRESS, slots, now, policy.address)
-    tally.cancel(token)
     refusal = _refusal(ADDRESS, tally, now)
     if not refusal.wait:
         tally.reserve(token, now)
@@ -185,17 +182,17 @@ def _cancel(family: bytes, token: bytes, slots: Slots, now: int) -> None:
 
 
 def _is_remembered(tag: bytes, slots: Slots, now: int) -> bool:
-    return ledger.holds(ledger.after(read_mark(slots, _REMEMBERED)[1], now), tag)
+    return _REMEMBERED in slots and tag in ledger.after(read_mark(slots, _REMEMBERED)[1], now)
 
 
 def _refusal(layer: str, tally: Tally, now: int) -> Refusal:
-    wait, reason = tally.refusal(now)
-    return Refusal(wait, layer, reason) if wait else NO_REFUSAL
+    refused = tally.refusal(now)
+    return Refusal(refused[0], layer, refused[1]) if refused else NO_REFUSAL
 
 
 def _account_refusal(account: Tally, remembered: bool, now: int) -> Refusal:
     # Only support staff block an account, and that holds at remembered addresses too.
     if account.blocked_until:
-        wait = account.blocked_until - now if remembered else account.refusal(now)[0]
+        wait = account.blocked_until - now if remembered else _refusal(USER, account, now).wait
         return Refusal(wait, USER, BY_BLOCK)
     return NO_REFUSAL if remembered else _refusal(ACCOUNT, account, now)

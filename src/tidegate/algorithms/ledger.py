@@ -41,21 +41,16 @@ def after(ledger: bytes, time: int) -> bytes:
 
 
 def add(ledger: bytes, time: int, token: bytes) -> bytes:
-    if last_time(ledger) <= time:
+    if not ledger or last_time(ledger) <= time:
         return ledger + entry(time, token)
     place = bisect_right(times(ledger), time) * ENTRY_SIZE
     return ledger[:place] + entry(time, token) + ledger[place:]
 
 
 def remove(ledger: bytes, token: bytes) -> bytes:
-    found = ledger.find(token, ENTRY_SIZE - TOKEN_SIZE)
-    while found >= 0:
-        end = found + TOKEN_SIZE
-        if not end % ENTRY_SIZE:
-            return ledger[: end - ENTRY_SIZE] + ledger[end:]
-        found = ledger.find(token, found + 1)
-    return ledger
-
-
-def holds(ledger: bytes, token: bytes) -> bool:
-    return len(remove(ledger, token)) < len(ledger)
+    # Tokens are random, so one is never mistaken for the bytes of a time.
+    found = ledger.find(token)
+    if found < 0:
+        return ledger
+    start = found - found % ENTRY_SIZE
+    return ledger[:start] + ledger[start + ENTRY_SIZE :]

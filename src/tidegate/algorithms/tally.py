@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import lru_cache
 from struct import Struct
 
 from tidegate.algorithms import ledger
+from tidegate.algorithms.ledger import ENTRY_SIZE
 from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.record import BLOCKED, LIMITED, Slots, mark, read_mark
-
-Rates = tuple[tuple[int, int], ...]
-"""Sliding logs, each a limit of at least 1 and a period."""
 
 BY_BLOCK = "blocked"
 BY_FAILURES = "failures"
@@ -24,6 +24,26 @@ _HEAD = Struct("<QQHHI")
 _RATE = Struct("<IQ")
 
 
+class Rates:
+    """A layer's sliding logs, each a limit and a period. With none, it is never full."""
+
+    __slots__ = ("logs", "packed", "smallest", "span")
+
+    def __init__(self, logs: Iterable[tuple[int, int]] = ()) -> None:
+        self.logs = tuple(log for log in logs if log[0])
+        self.packed = b"".join(_RATE.pack(*log) for log in self.logs)
+        self.span = max((period for _, period in self.logs), default=0)
+        self.smallest = min((limit for limit, _ in self.logs), default=1)
+
+
+NO_RATES = Rates()
+
+
+@lru_cache(maxsize=64)
+def _unpack_rates(packed: bytes) -> Rates:
+    return Rates(_RATE.iter_unpack(packed))
+
+
 class Tally:
     """One mark, read into fields. It keeps its rates, so it can be judged without the settings."""
 
@@ -33,21 +53,22 @@ class Tally:
         self.family = family
         self.blocked_until = self.forgiven_at = self.offences = 0
         self.failed = self.flying = b""
-        self.rates: Rates = rates or ()
+        self.rates = NO_RATES if rates is None else rates
         if family in slots:
             self._read(read_mark(slots, family)[1], now, rates)
 
-    def refusal(self, now: int) -> tuple[int, str]:
-        """Return how long another guess must wait and why, or 0 and nothing."""
-        wait = self._wait(self.failed, now)
+    def refusal(self, now: int) -> tuple[int, str] | None:
+        """Return how long another guess must wait and why, if it must."""
         if self.blocked_until:
-            return max(self.blocked_until - now, wait), BY_BLOCK
-        if wait:
+            return max(self.blocked_until - now, self._wait(now)), BY_BLOCK
+        if len(self.failed) + len(self.flying) < self.rates.smallest * ENTRY_SIZE:
+            return None
+        if wait := self._wait(now):
             return wait, BY_FAILURES
-        for limit, period in self.rates if self.flying else ():
+        for limit, period in self.rates.logs:
             if ledger.count(self.flying + ledger.after(self.failed, now - period)) >= limit:
                 return _FLIGHT_WAIT, BY_FLIGHT
-        return 0, ""
+        return None
 
     def reserve(self, token: bytes, now: int) -> None:
         self.flying = ledger.add(self.flying, now, token)
@@ -59,9 +80,9 @@ class Tally:
     def fail(self, token: bytes, now: int, blocks: tuple[int, ...] = ()) -> None:
         """Count a failure, once. One that fills a log starts the next of `blocks`."""
         self.flying = ledger.remove(self.flying, token)
-        if not ledger.holds(self.failed, token):
+        if token not in self.failed:
             self.failed = ledger.add(self.failed, now, token)
-        if blocks and not self.blocked_until and self._wait(self.failed, now):
+        if blocks and not self.blocked_until and self._wait(now):
             self.blocked_until = now + blocks[min(self.offences, len(blocks) - 1)]
             if len(blocks) > 1:
                 self.offences = min(self.offences + 1, len(blocks))
@@ -75,25 +96,24 @@ class Tally:
     def weight(self) -> int:
         if self.blocked_until:
             return BLOCKED
-        limit = min(self.rates, default=(1, 0))[0]
-        return min(1 + ledger.count(self.failed + self.flying) * (LIMITED - 1) // limit, LIMITED)
+        used = (len(self.failed) + len(self.flying)) // ENTRY_SIZE
+        limit = self.rates.smallest
+        return 1 + used * (LIMITED - 1) // limit if used < limit else LIMITED
 
     def save(self, slots: Slots) -> None:
-        span = self._span()
-        expires = max(
-            self.blocked_until,
-            self.forgiven_at,
-            ledger.last_time(self.failed) + span if self.failed else 0,
-            ledger.last_time(self.flying) + max(span, ABANDONED_AFTER) if self.flying else 0,
-        )
+        rates, failed, flying = self.rates, self.failed, self.flying
+        expires = ledger.last_time(failed) + rates.span if failed else 0
+        if flying:
+            expires = max(expires, ledger.last_time(flying) + rates.span + ABANDONED_AFTER)
+        if self.blocked_until or self.forgiven_at:
+            expires = max(expires, self.blocked_until, self.forgiven_at)
         if not expires:
             slots.pop(self.family, None)
             return
         head = _HEAD.pack(
-            self.blocked_until, self.forgiven_at, self.offences, len(self.rates), len(self.failed)
+            self.blocked_until, self.forgiven_at, self.offences, len(rates.logs), len(failed)
         )
-        rates = b"".join([_RATE.pack(*rate) for rate in self.rates])
-        body = b"".join((head, rates, self.failed, self.flying))
+        body = head + rates.packed + failed + flying
         slots[self.family] = mark(self.family, expires, self.weight(), body)
 
     def _read(self, body: bytes, now: int, rates: Rates | None) -> None:
@@ -105,25 +125,23 @@ class Tally:
         if flying_at > len(body):
             return
         if rates is None:
-            stored = _RATE.iter_unpack(body[_HEAD.size : failed_at])
-            self.rates = tuple(rate for rate in stored if rate[0])
+            rates = self.rates = _unpack_rates(body[_HEAD.size : failed_at])
         if blocked_until > now:
             self.blocked_until = blocked_until
         if forgiven_at > now:
             self.forgiven_at, self.offences = forgiven_at, offences
-        failed = ledger.after(body[failed_at:flying_at], 0)
-        reserved = ledger.after(body[flying_at:], 0)
-        self.flying = ledger.after(reserved, now - ABANDONED_AFTER)
-        for abandoned in ledger.entries(reserved[: len(reserved) - len(self.flying)]):
-            failed = ledger.add(failed, *abandoned)
-        self.failed = ledger.after(failed, now - self._span())
+        if failed_size:
+            self.failed = ledger.after(body[failed_at:flying_at], now - rates.span)
+        if reserved := body[flying_at:]:
+            self.flying = ledger.after(reserved, now - ABANDONED_AFTER)
+            if len(self.flying) < len(reserved):
+                abandoned = reserved[: len(reserved) - len(self.flying)]
+                for guess in ledger.entries(ledger.after(abandoned, now - rates.span)):
+                    self.failed = ledger.add(self.failed, *guess)
 
-    def _span(self) -> int:
-        return max([period for _, period in self.rates], default=0)
-
-    def _wait(self, failed: bytes, now: int) -> int:
+    def _wait(self, now: int) -> int:
         wait = 0
-        for limit, period in self.rates:
-            if ledger.count(failed) >= limit:
-                wait = max(wait, ledger.times(failed)[-limit] + period - now)
+        for limit, period in self.rates.logs:
+            if len(self.failed) >= limit * ENTRY_SIZE:
+                wait = max(wait, ledger.times(self.failed)[-limit] + period - now)
         return wait

@@ -15,6 +15,7 @@ from tidegate.algorithms.admission import NEVER
 from tidegate.algorithms.ledger import TOKEN_SIZE
 from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Edit, Forget
+from tidegate.core.background import call_from_finalizer
 from tidegate.core.concurrency_lanes import Lane, Place, Waiter, lanes
 from tidegate.core.deciding import check_key, refusal_flags
 from tidegate.core.decision import Decision
@@ -24,10 +25,10 @@ from tidegate.core.holding import disown, exact_backend, hold, owe
 from tidegate.core.limiter import check_name
 from tidegate.core.outage import Mode
 from tidegate.core.rates import Duration, parse_duration
-from tidegate.core.steps import Steps, arun_steps, run_steps
 from tidegate.errors import ConfigError, RateLimitExceeded
 from tidegate.stores.base import Store
 from tidegate.stores.clock import SYSTEM_CLOCK
+from tidegate.stores.steps import Steps, arun_steps, run_steps
 
 MAX_SLOTS = 10_000
 _SHORTEST_LEASE = SECOND // 10
@@ -185,8 +186,11 @@ class Slot:
             await arun_steps(self._acquire())
         return self._entered()
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is GeneratorExit:
+            call_from_finalizer(self.release)
+        else:
+            self.release()
 
     async def __aexit__(self, *_: object) -> None:
         await self.arelease()

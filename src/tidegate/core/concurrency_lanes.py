@@ -15,12 +15,13 @@ from tidegate.algorithms import leases
 from tidegate.algorithms.ledger import TOKEN_SIZE
 from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Edit
-from tidegate.core import steps
+from tidegate.core import background
+from tidegate.core.background import Background
 from tidegate.core.holding import let_go, on_this_host
-from tidegate.core.steps import Background, Steps
 from tidegate.errors import StoreBusyError, StoreError
 from tidegate.stores.base import Store
 from tidegate.stores.forks import ForkSafe
+from tidegate.stores.steps import Steps
 
 _RENEWALS_PER_LEASE = 4
 _MOST_RENEWERS = 8
@@ -155,7 +156,7 @@ class _Lanes(ForkSafe):
             lane.holders[token] = holder
             planned = place.lease in self._leases
             self._leases.add(place.lease)
-        if not steps.HAS_THREADS:
+        if not background.HAS_THREADS:
             self._later(place.lease, self._tend(lane, token))
         elif not planned:
             self._later(place.lease, self._renew_all(place.lease))

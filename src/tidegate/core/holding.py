@@ -5,17 +5,19 @@ Slots and login guesses are both such places.
 
 from __future__ import annotations
 
-from contextlib import suppress
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tidegate.algorithms.meter import SECOND
-from tidegate.algorithms.operations import Operation
+from tidegate.algorithms.operations import Forget, Operation
 from tidegate.core.backend import Backend
+from tidegate.core.background import Background
+from tidegate.core.fallback import fallback_for, repeat_reset
 from tidegate.core.outage import BUSY, DEGRADED, UNAVAILABLE, Mode, without_store
-from tidegate.core.steps import Background, Steps
 from tidegate.errors import ConfigError, StoreBusyError, StoreError
 from tidegate.stores.base import Store
+from tidegate.stores.network import NetworkStore
+from tidegate.stores.steps import Steps
 
 T = TypeVar("T")
 
@@ -78,11 +80,22 @@ def let_go(store: Store, policy: str, operation: Operation[Any], lasts: int) -> 
             on_this_host(store, policy, operation)
 
 
+def command(backend: Backend, operation: Operation[None]) -> Steps[None]:
+    """Make a change that is meant for every host, so that a store's failure is always raised."""
+    store = backend.store
+    try:
+        yield store, operation
+    except StoreError as error:
+        on_this_host(store, backend.on_outage, operation)
+        message = f"the change may not have reached {store.location}; repeat it later ({error})"
+        raise StoreError(message) from error
+    repeat_reset(store, cast("Forget", operation))
+
+
 def on_this_host(store: Store, policy: str, operation: Operation[Any]) -> None:
     """Run `operation` where on_outage="local" counts while `store` is down, if that applies."""
-    if store.remote and policy == "local":
-        with suppress(StoreError):
-            without_store(store, policy, operation, StoreError())
+    if isinstance(store, NetworkStore) and policy == "local":
+        fallback_for(store).run(operation)
 
 
 def owe(store: Store, operation: Operation[Any], lasts: int, pause: float = _FIRST_RETRY) -> None:

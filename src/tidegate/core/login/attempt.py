@@ -19,8 +19,8 @@ from tidegate.core.gauge import SHORT_WAIT, Gauge
 from tidegate.core.holding import disown, hold, let_go, on_this_host, owe
 from tidegate.core.login.identity import Identity
 from tidegate.core.outage import DEGRADED, Mode
-from tidegate.core.steps import Steps, arun_steps, run_steps
 from tidegate.errors import RateLimitExceeded
+from tidegate.stores.steps import Steps, arun_steps, run_steps
 
 _RETRIED_FOR = 900 * SECOND
 
@@ -139,7 +139,7 @@ class Attempt:
         if not refusal.wait:
             fail = partial(guesses.fail, policy, tag, token, remembered)
             self._places.append(_Place(user, fail, cancel, mode))
-        if remembered or not (public and policy.address) or mode & ~DEGRADED:
+        if remembered or not (public and policy.address.logs) or mode & ~DEGRADED:
             return refusal
 
         cancel = partial(guesses.cancel_address, token)

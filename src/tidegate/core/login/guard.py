@@ -9,18 +9,18 @@ from tidegate.algorithms import guesses
 from tidegate.algorithms.guesses import ACCOUNT, ADDRESS, PAIR, Policy
 from tidegate.algorithms.ledger import TOKEN_SIZE
 from tidegate.algorithms.operations import Edit, Forget, Key
-from tidegate.algorithms.tally import Rates
+from tidegate.algorithms.tally import NO_RATES, Rates
 from tidegate.core.addresses import DEFAULT_IPV6_PREFIX, UNKNOWN, address_key, check_ipv6_prefix
 from tidegate.core.gauge import LOGIN, Gauge
-from tidegate.core.holding import exact_backend
+from tidegate.core.holding import command, exact_backend
 from tidegate.core.limiter import check_name
 from tidegate.core.login.attempt import Attempt
 from tidegate.core.login.identity import Identity, is_public, normalize_username
 from tidegate.core.login.status import LoginStatus, make_status
 from tidegate.core.rates import Duration, parse_duration, parse_rates
-from tidegate.core.steps import Steps, arun_steps, run_steps
 from tidegate.errors import ConfigError
 from tidegate.stores.base import Store
+from tidegate.stores.steps import Steps, arun_steps, run_steps
 
 _MOST_BLOCKS = 100
 
@@ -56,8 +56,8 @@ class LoginGuard:
         self._gauges: dict[str, Gauge] = {}
         self._policy = Policy(
             self._layer(PAIR, "failures", failures),
-            () if per_account is None else self._layer(ACCOUNT, "per_account", per_account),
-            () if per_address is None else self._layer(ADDRESS, "per_address", per_address),
+            NO_RATES if per_account is None else self._layer(ACCOUNT, "per_account", per_account),
+            NO_RATES if per_address is None else self._layer(ADDRESS, "per_address", per_address),
             _parse_blocks(block),
             0 if remember is None else parse_duration(remember, "remember"),
         )
@@ -83,10 +83,10 @@ class LoginGuard:
 
     def reset(self, username: str, address: str | None = None) -> None:
         """Forget the user's failures and block at `address`, or everywhere."""
-        self._backend.run(self._reset(username, address))
+        run_steps(self._reset(username, address))
 
     async def areset(self, username: str, address: str | None = None) -> None:
-        await self._backend.arun(self._reset(username, address))
+        await arun_steps(self._reset(username, address))
 
     def reset_address(self, address: str) -> None:
         """Forget what `per_address` has counted against an address."""
@@ -97,10 +97,10 @@ class LoginGuard:
 
     def block(self, username: str, duration: Duration, address: str | None = None) -> None:
         """Refuse the user at `address`, or everywhere. A longer block that is running stays."""
-        self._backend.run(self._block(username, duration, address))
+        run_steps(self._block(username, duration, address))
 
     async def ablock(self, username: str, duration: Duration, address: str | None = None) -> None:
-        await self._backend.arun(self._block(username, duration, address))
+        await arun_steps(self._block(username, duration, address))
 
     def __repr__(self) -> str:
         return f"LoginGuard({self._name!r})"
@@ -118,12 +118,12 @@ class LoginGuard:
                 )
         logs = tuple((rate.limit, rate.meter.period) for rate in rates)
         self._gauges[layer] = Gauge(self._name, self._backend, LOGIN, *logs[0], rates[0].text)
-        return logs
+        return Rates(logs)
 
     def _identify(self, username: str, address: str | None) -> Identity:
         if not isinstance(username, str):
             raise TypeError(f"a username must be a str, not {type(username).__name__}")
-        if not isinstance(address, str | None):
+        if address is not None and not isinstance(address, str):
             raise TypeError(f"an address must be a str or None, not {type(address).__name__}")
         normal = self._normalize(username)
         if not isinstance(normal, str):
@@ -151,19 +151,20 @@ class LoginGuard:
     def _status(self, username: str, address: str | None) -> Steps[LoginStatus]:
         who, tag = self._target(username, address)
         user, mode = yield self._backend, Edit(who.user, partial(guesses.inspect, tag))
-        if not (who.public and self._policy.address):
+        if not (who.public and self._policy.address.logs):
             return make_status(user, None, bool(mode))
         inspection = Edit(who.address, partial(guesses.inspect_address, None))
         there, address_mode = yield self._backend, inspection
         return make_status(user, there, bool(mode | address_mode))
 
-    def _reset(self, username: str, address: str | None) -> Edit[None]:
+    def _reset(self, username: str, address: str | None) -> Steps[None]:
         who, tag = self._target(username, address)
-        return Edit(who.user, partial(guesses.reset, tag))
+        return command(self._backend, Edit(who.user, partial(guesses.reset, tag)))
 
-    def _block(self, username: str, duration: Duration, address: str | None) -> Edit[None]:
+    def _block(self, username: str, duration: Duration, address: str | None) -> Steps[None]:
         who, tag = self._target(username, address)
-        return Edit(who.user, partial(guesses.block, tag, parse_duration(duration)))
+        change = partial(guesses.block, tag, parse_duration(duration))
+        return command(self._backend, Edit(who.user, change))
 
 
 def _parse_blocks(block: Duration | Sequence[Duration] | None) -> tuple[int, ...]:

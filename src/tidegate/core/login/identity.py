@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from tidegate.algorithms.operations import Key
-from tidegate.core.addresses import LOOPBACK, PRIVATE, parse_address
+from tidegate.core.addresses import LOOPBACK, PRIVATE, UNKNOWN, parse_address
 
 _LONGEST_USERNAME = 1024
 _NO_ADDRESS = ("0.0.0.0/32", "::/128")
@@ -16,6 +16,8 @@ _PROXY_RANGES = [
     (network.network_address.packed, network.broadcast_address.packed)
     for network in map(ip_network, LOOPBACK + PRIVATE + _LINK_LOCAL + _NO_ADDRESS)
 ]
+_PROXY_STARTS = ("0.", "10.", "127.", "169.", "172.", "192.", ":", "f", UNKNOWN)
+"""How every key that is not public begins."""
 
 
 class Identity(NamedTuple):
@@ -39,6 +41,8 @@ def normalize_username(username: str) -> str:
 
 def is_public(address_key: str) -> bool:
     """Return whether an address is one client's, and cannot be an undeclared proxy's."""
+    if not address_key.startswith(_PROXY_STARTS):
+        return True
     packed = parse_address(address_key.partition("/")[0])
     if packed is None:
         return False

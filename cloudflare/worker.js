@@ -20,10 +20,11 @@ const OLDEST_GUESS = 500; // how far a client's guess may lag the object's clock
 const LONGEST_SHARE = 1000; // KV allows 1,024 bytes of metadata
 const MOST_SHARES_WRITTEN = 100;
 const MOST_PAGES = 20;
+const SHORTEST_TTL = 60; // seconds
 
 const NAME = /^[\w.:-]{1,160}$/;
 const BASE64 = /^[A-Za-z0-9+/]*={0,2}$/;
-const ABSENT = { record: "", version: "", expires: 0 };
+const ABSENT = { record: "", version: "", expires: 0, keepUntil: 0 };
 
 class Refusal extends Error {
   constructor(status, message) {
@@ -37,23 +38,27 @@ const text = (pattern, longest) => (value) =>
 const whole = (most) => (value) => Number.isSafeInteger(value) && value >= 0 && value <= most;
 const optional = (valid) => (value) => value === undefined || valid(value);
 const isName = text(NAME, Infinity);
-const isToken = text(/^[\w-]*$/, 36);
+const isTag = text(/^[\w-]*$/, 36);
+const isTime = whole(Number.MAX_SAFE_INTEGER);
 
-const SWAP = {
-  version: isToken,
-  turn: optional(isToken),
-  record: optional(text(BASE64, LONGEST_RECORD)),
-  life: optional(whole(LONGEST_LIFE)),
-  at: optional(whole(Number.MAX_SAFE_INTEGER)),
-  wait: optional(whole(LONGEST_WAIT)),
+const WRITE = {
+  over: isTag,
+  record: text(BASE64, LONGEST_RECORD),
+  at: isTime,
+  ownClock: (value) => typeof value === "boolean",
+  expires: isTime,
+  life: whole(LONGEST_LIFE),
+  wait: whole(LONGEST_WAIT),
 };
+const SWAP = { turn: optional(isTag), write: optional((write) => checked(write, WRITE)) };
 const SHARE = { name: isName, record: text(BASE64, LONGEST_SHARE), life: whole(LONGEST_LIFE) };
 const KV_READ = { prefix: isName };
 const KV_WRITE = { shares: (list) => Array.isArray(list) && list.length <= MOST_SHARES_WRITTEN };
 
 function checked(value, fields) {
+  if (value?.constructor !== Object) throw new Refusal(400, "an object is required");
   for (const [name, valid] of Object.entries(fields)) {
-    if (!valid(value?.[name])) throw new Refusal(400, `${name} is missing or out of bounds`);
+    if (!valid(value[name])) throw new Refusal(400, `${name} is missing or out of bounds`);
   }
   return value;
 }
@@ -74,55 +79,53 @@ export class TidegateRecord extends DurableObject {
   #queue = [];
 
   /**
-   * Store `record` for `life`, if `version` is current and the client's time `at` is credible.
-   * Otherwise reply with the present record and a `turn`, for which other writers wait. Without
-   * `record`, only read. Takes and returns JSON text, which every kind of binding carries alike.
+   * Carry out `write` if the record is still the version it was worked out `over`. Otherwise answer
+   * with the record and a `turn`, for which other writers wait. Without `write`, only read.
+   * Takes and returns JSON text, which every kind of binding carries alike.
    */
   async swap(body) {
-    try {
-      return JSON.stringify(await this.#swap(parsed(body, SWAP)));
-    } catch (error) {
-      if (error instanceof Refusal) return JSON.stringify({ error: error.message });
-      throw error;
-    }
-  }
-
-  async #swap({ version, turn, record, life = 0, at, wait = 0 }) {
-    const mine = turn !== undefined && turn === this.#turn?.id;
-    if (record === undefined) {
-      if (mine) this.#passTurn();
-      return this.#reply(this.#current(), version);
-    }
-    if (!mine && !(await this.#waitForTurn(wait))) return { busy: true };
-
-    const now = Date.now();
-    const current = this.#current();
-    // A client that has had a turn took its time from this object.
-    const credible = at === undefined || turn !== undefined || (now - OLDEST_GUESS <= at && at <= now);
-    if (version !== current.version || !credible) {
-      return { ...this.#reply(current, version), turn: this.#turn.id };
-    }
-    const stored = { record, version: record && crypto.randomUUID(), expires: now + life };
-    this.ctx.storage.kv.put("record", stored);
-    this.#passTurn();
-    // Each alarm is a billed write, so one that is early is left to ring and set the next.
-    const alarm = await this.ctx.storage.getAlarm();
-    if (alarm === null || alarm > stored.expires) await this.ctx.storage.setAlarm(stored.expires);
-    return { stored: true, version: stored.version, now };
+    return JSON.stringify(await this.#swap(parsed(body, SWAP)));
   }
 
   async alarm() {
-    const { record, expires } = this.#current();
-    await (record ? this.ctx.storage.setAlarm(expires) : this.ctx.storage.deleteAll());
+    const { keepUntil } = this.#stored();
+    const { storage } = this.ctx;
+    await (keepUntil > Date.now() ? storage.setAlarm(keepUntil) : storage.deleteAll());
   }
 
-  #current() {
-    const stored = this.ctx.storage.kv.get("record");
-    return stored && stored.expires > Date.now() ? stored : ABSENT;
+  async #swap({ turn, write }) {
+    const mine = turn !== undefined && turn === this.#turn?.id;
+    if (!write) {
+      if (mine) this.#passTurn();
+      return this.#read();
+    }
+    if (!mine && !(await this.#waitForTurn(write.wait))) return { busy: true };
+
+    const { over, record, at, ownClock, expires, life } = write;
+    const now = Date.now();
+    const before = this.#stored();
+    // A client that was given a turn has just been told the time, however slow its link.
+    const timely = ownClock || turn !== undefined || (now - OLDEST_GUESS <= at && at <= now);
+    if (!timely || over !== (before.expires > at ? before.version : "")) {
+      return { ...this.#read(), turn: this.#turn.id };
+    }
+    const version = crypto.randomUUID();
+    const keepUntil = now + life;
+    this.ctx.storage.kv.put("record", { record, version, expires, keepUntil });
+    this.#passTurn();
+    // Setting an alarm is a billed write, so an early one is left to ring and set the next.
+    const alarm = await this.ctx.storage.getAlarm();
+    if (alarm === null || alarm > keepUntil) await this.ctx.storage.setAlarm(keepUntil);
+    return { version, expires, now };
   }
 
-  #reply({ record, version }, known) {
-    return { version, record: version === known ? undefined : record, now: Date.now() };
+  #stored() {
+    return this.ctx.storage.kv.get("record") ?? ABSENT;
+  }
+
+  #read() {
+    const { record, version, expires } = this.#stored();
+    return { record, version, expires, now: Date.now() };
   }
 
   #waitForTurn(wait) {
@@ -159,6 +162,7 @@ export class TidegateRecord extends DurableObject {
 
 async function swap(records, name, body) {
   if (!isName(name)) throw new Refusal(400, "the object's name is out of bounds");
+  parsed(body, SWAP);
   try {
     return await records.getByName(name).swap(body);
   } catch (error) {
@@ -174,7 +178,7 @@ async function readShares(kv, { prefix }) {
   let cursor;
   for (let pages = 0; pages < MOST_PAGES; pages++) {
     const page = await kv.list({ prefix, cursor });
-    for (const { name, metadata } of page.keys) shares[name] = metadata;
+    for (const { name, metadata } of page.keys) shares[name] = metadata ?? "";
     if (page.list_complete) return { shares, now: Date.now() };
     cursor = page.cursor;
   }
@@ -185,17 +189,17 @@ async function writeShares(kv, { shares }) {
   for (const share of shares) checked(share, SHARE);
   const results = await Promise.allSettled(
     shares.map(({ name, record, life }) =>
-      // KV wants 60 seconds at least, and a time that fits in 32 bits.
-      kv.put(name, "", { metadata: record, expirationTtl: Math.min(60 + Math.ceil(life / 1000), 2 ** 31 - 1) }),
+      kv.put(name, "", { metadata: record, expirationTtl: SHORTEST_TTL + Math.ceil(life / 1000) }),
     ),
   );
   return { written: results.map(({ status }) => status === "fulfilled") };
 }
 
+const digest = (value) => crypto.subtle.digest("SHA-256", new TextEncoder().encode(value));
+
 async function authorize(request, token) {
-  if (!token) throw new Refusal(503, "the Worker has no TIDEGATE_TOKEN secret");
+  if (!token) throw new Refusal(403, "the Worker has no TIDEGATE_TOKEN secret");
   // Digests are of one length, so the comparison reveals neither the token nor its length.
-  const digest = (value) => crypto.subtle.digest("SHA-256", new TextEncoder().encode(value));
   const [given, wanted] = await Promise.all([
     digest(request.headers.get("Authorization") ?? ""),
     digest(`Bearer ${token.trim()}`),

@@ -1,6 +1,5 @@
 """The Worker of cloudflare/, on Cloudflare's own runtime."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -20,22 +19,22 @@ def workerd_binary():
 class Workerd(Process):
     """Use as `with Workerd() as server:`, then `server.url` or `server.kv_url`.
 
-    State lasts over `kill()` and `start()`. `wrapper` is a module that imports "./worker.js" and
-    is served in its place.
+    State lasts over `kill()` and `start()`. `wrapper` is a script that is served in the
+    Worker's place, and finds it as `worker` and `RealRecord`.
     """
 
     def __init__(self, token=TOKEN, wrapper=None):
         self._directory = tempfile.TemporaryDirectory(prefix="tidegate-workerd-")
         home = Path(self._directory.name)
         self.state = home / "state"
-        config = json.loads((ROOT / "cloudflare/wrangler.json").read_text())
-        shutil.copy(ROOT / "cloudflare" / config["main"], home)
+        source = (ROOT / "cloudflare/worker.js").read_text()
         if wrapper:
-            shutil.copy(wrapper, home)
-            config["main"] = wrapper.name
-            config["find_additional_modules"] = True
-            config["rules"] = [{"type": "ESModule", "globs": ["*.js"]}]
-        (home / "wrangler.json").write_text(json.dumps(config))
+            # Without a bundler, workerd takes one module only.
+            source = source.replace("export default", "const worker =")
+            source = source.replace("export class TidegateRecord", "class RealRecord")
+            source += wrapper.read_text()
+        (home / "worker.js").write_text(source)
+        shutil.copy(ROOT / "cloudflare/wrangler.json", home)
         (home / "secrets").write_text("" if token is None else f"TIDEGATE_TOKEN={token}\n")
 
         port = free_port()

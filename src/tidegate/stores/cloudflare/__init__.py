@@ -1,0 +1,1 @@
+"""Stores on Cloudflare, all served by the Worker in the repository's cloudflare/ directory."""

@@ -1,0 +1,64 @@
+"""cloudflare+binding://NAME: Durable Objects, from inside a Python Worker."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from importlib import import_module
+from typing import TypeVar
+
+from tidegate.algorithms.operations import Operation
+from tidegate.errors import ConfigError, StoreError
+from tidegate.stores.base import url_options
+from tidegate.stores.clock import Clock
+from tidegate.stores.cloudflare.swaps import Message, ObjectStore, understanding, within
+
+T = TypeVar("T")
+
+
+class BindingStore(ObjectStore):
+    def __init__(self, url: str, *, clock: Clock | None, timeout: float | None) -> None:
+        match = re.fullmatch(r"[^:]+://(\w+)/?(?:\?.*)?", url)
+        if not match:
+            raise ConfigError(
+                "write cloudflare+binding://NAME, with the name of the Durable Object binding "
+                "in the Worker's wrangler.json"
+            )
+        super().__init__(url, url_options(url, {"prefix"}), clock=clock, timeout=timeout)
+        self._binding = match[1]
+
+    async def aexchange(self, operation: Operation[T]) -> T:
+        # A Worker ends a request's I/O with that request, so none may carry another's call.
+        return await self.driver.arun_alone(operation)
+
+    def ask(self, name: str, request: Message) -> Message:
+        raise ConfigError(
+            "a binding cannot block: await ahit() and the other async methods, "
+            "or use the ASGI middleware"
+        )
+
+    async def aask(self, name: str, request: Message) -> Message:
+        if sys.platform != "emscripten":
+            raise ConfigError(
+                "cloudflare+binding:// works only inside a Python Worker; "
+                "from elsewhere use cloudflare+https://:TOKEN@host"
+            )
+        # Looked up late: a Worker's imports run at deploy time, and only Python state is kept.
+        namespace = getattr(import_module("workers").env, self._binding, None)
+        if not hasattr(namespace, "getByName"):
+            raise ConfigError(
+                f"this Worker has no Durable Object binding named {self._binding!r}; "
+                "add it to wrangler.json, with the class_name TidegateRecord"
+            )
+        try:
+            text = await within(self.timeout, namespace.getByName(name).swap(json.dumps(request)))
+        except TimeoutError:
+            raise StoreError(f"the object did not answer within {self.timeout:g} s") from None
+        except Exception as error:  # JavaScript's errors have no narrower class to import here
+            if getattr(error, "overloaded", False):
+                return {"busy": True}
+            raise StoreError(f"the object could not be reached: {error}") from None
+        with understanding():
+            answer: Message = json.loads(text)
+            return answer

@@ -1,0 +1,161 @@
+"""HTTP to the Worker. Nothing is ever sent twice, and no error carries the token."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+from collections.abc import AsyncGenerator, Collection
+from contextlib import suppress
+from ipaddress import ip_address
+from urllib.parse import unquote
+
+import aiohttp
+import urllib3
+
+from tidegate.errors import ConfigError, StoreError
+from tidegate.stores.base import url_options
+from tidegate.stores.cloudflare.swaps import LANES, Message, understanding, within
+from tidegate.stores.forks import ForkSafe
+
+_PLACE = re.compile(
+    r"(?P<host>[\w-]+(?:\.[\w-]+)*\.?|\[[0-9a-fA-F:.]+\])(?::(?P<port>\d{1,5}))?/?", re.ASCII
+)
+_REFUSALS = {
+    401: "the Worker refused the token; the URL must hold its TIDEGATE_TOKEN secret",
+    403: "Cloudflare, or a Worker with no TIDEGATE_TOKEN secret, refused the request",
+    404: "no Tidegate Worker of this release is at this address; deploy cloudflare/",
+}
+
+_Session = tuple[aiohttp.ClientSession, AsyncGenerator[aiohttp.ClientSession, None]]
+
+
+class Link(ForkSafe):
+    """Kept-alive connections: one pool for all threads, and one for each event loop."""
+
+    def __init__(self, url: str, known_options: Collection[str], timeout: float) -> None:
+        scheme, _, rest = url.partition("://")
+        credentials, _, after = rest.rpartition("@")
+        token = unquote(credentials.split(":", 1)[-1]).strip()
+        place = _PLACE.fullmatch(after.partition("?")[0])
+        kind, _, protocol = scheme.partition("+")
+        # These messages repeat nothing of the URL, because a mistyped one has its token anywhere.
+        form = f"write {kind}+https://:TOKEN@host, with the Worker's TIDEGATE_TOKEN and its host"
+        if not token:
+            raise ConfigError(f"the store's URL has no token; {form}")
+        if not re.fullmatch(r"[!-~]{1,1024}", token):
+            raise ConfigError("the token must be at most 1,024 ASCII characters, with no spaces")
+        if not place or int(place["port"] or 1) not in range(1, 65536):
+            raise ConfigError(f"the store's URL needs a host, and takes no path; {form}")
+        if protocol == "http" and not _is_loopback(place["host"]):
+            raise ConfigError(f"+http would expose the token, so it is for loopback only; {form}")
+
+        self.options = url_options(f"{scheme}://{after}", known_options)
+        self.location = f"{scheme}://{place[0].rstrip('/')}"
+        self._origin = f"{protocol}://{place[0].rstrip('/')}"
+        self._timeout = timeout
+        self._headers = {
+            "Authorization": f"Bearer {token}",
+            "Content-Type": "application/json",
+            "User-Agent": "tidegate",
+        }
+        self._pool: urllib3.HTTPConnectionPool | None = None
+        self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
+        self._inherited: list[_Session] = []
+        super().__init__()
+
+    def post(self, path: str, request: Message) -> Message:
+        try:
+            response = self._connections().urlopen(
+                "POST", path, json.dumps(request).encode(), self._headers, redirect=False
+            )
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise self._failure(error) from None
+        return _answer(response.status, response.data)
+
+    async def apost(self, path: str, request: Message) -> Message:
+        session = await self._session()
+
+        async def trip() -> Message:
+            async with session.post(
+                self._origin + path, data=json.dumps(request).encode(), allow_redirects=False
+            ) as response:
+                return _answer(response.status, await response.read())
+
+        try:
+            return await within(self._timeout, trip())
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._failure(error) from None
+
+    def close(self) -> None:
+        with self.lock:
+            pool, self._pool = self._pool, None
+        if pool:
+            pool.close()
+
+    async def aclose(self) -> None:
+        if session := self._sessions.get(asyncio.get_running_loop()):
+            await session[1].aclose()
+
+    def after_fork(self) -> None:
+        self._pool = None
+        # Finalising these would take the parent's sockets out of a selector that both share.
+        self._inherited += self._sessions.values()
+        self._sessions = {}
+
+    def _connections(self) -> urllib3.HTTPConnectionPool:
+        with self.lock:
+            if self._pool is None:
+                self._pool = urllib3.connection_from_url(
+                    self._origin,
+                    maxsize=LANES,
+                    retries=False,
+                    timeout=urllib3.Timeout(total=self._timeout),
+                )
+            return self._pool
+
+    async def _session(self) -> aiohttp.ClientSession:
+        loop = asyncio.get_running_loop()
+        if loop not in self._sessions:
+            with self.lock:
+                self._sessions = {k: v for k, v in self._sessions.items() if not k.is_closed()}
+            lifetime = self._lifetime(loop)
+            session = await anext(lifetime)
+            with self.lock:
+                self._sessions[loop] = session, lifetime
+        return self._sessions[loop][0]
+
+    async def _lifetime(
+        self, loop: asyncio.AbstractEventLoop
+    ) -> AsyncGenerator[aiohttp.ClientSession, None]:
+        """Hold a session in a generator, because a loop closes those before it ends."""
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers=self._headers,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+        ) as session:
+            try:
+                yield session
+            finally:
+                with self.lock:
+                    self._sessions.pop(loop, None)
+
+    def _failure(self, error: Exception) -> StoreError:
+        if isinstance(error, TimeoutError | urllib3.exceptions.ReadTimeoutError):
+            return StoreError(f"the Worker did not answer within {self._timeout:g} s")
+        return StoreError(f"the Worker could not be reached: {type(error).__name__}: {error}")
+
+
+def _answer(status: int, body: bytes) -> Message:
+    if status != 200:
+        raise StoreError(f"{_REFUSALS.get(status, 'the Worker failed')} (HTTP {status})")
+    with understanding():
+        answer: Message = json.loads(body)
+        return answer
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host.strip("[]")).is_loopback
+    return host.lower() == "localhost"

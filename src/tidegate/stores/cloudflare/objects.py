@@ -1,0 +1,35 @@
+"""cloudflare+https://: Durable Objects, reached through the Worker."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from tidegate.algorithms.operations import Operation
+from tidegate.stores.clock import Clock
+from tidegate.stores.cloudflare.link import Link
+from tidegate.stores.cloudflare.swaps import Message, ObjectStore
+
+T = TypeVar("T")
+
+
+class DurableObjectStore(ObjectStore):
+    def __init__(self, url: str, *, clock: Clock | None, timeout: float | None) -> None:
+        self._link = Link(url, {"prefix"}, timeout or self.default_timeout)
+        super().__init__(url, self._link.options, clock=clock, timeout=timeout)
+        self.location = self._link.location
+
+    async def aexchange(self, operation: Operation[T]) -> T:
+        return await self.driver.arun(operation)
+
+    def ask(self, name: str, request: Message) -> Message:
+        return self._link.post(f"/v1/objects/{name}", request)
+
+    async def aask(self, name: str, request: Message) -> Message:
+        return await self._link.apost(f"/v1/objects/{name}", request)
+
+    def close(self) -> None:
+        self._link.close()
+
+    async def aclose(self) -> None:
+        await self._link.aclose()
+        self.close()

@@ -1,0 +1,14 @@
+"""Rate limiting for Django: middleware, a decorator, and a guard on `authenticate()`."""
+
+from tidegate.errors import needs_extra
+
+with needs_extra("django"):
+    import django  # noqa: F401
+
+from tidegate.web.django.conf import login_guard
+from tidegate.web.django.decorator import limit
+from tidegate.web.django.login import LoginGuardBackend
+from tidegate.web.django.middleware import RateLimitMiddleware
+from tidegate.web.django.urlconf import find_limits
+
+__all__ = ["LoginGuardBackend", "RateLimitMiddleware", "find_limits", "limit", "login_guard"]

@@ -1,0 +1,75 @@
+"""The entry in INSTALLED_APPS, which adds the system checks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.apps import AppConfig
+from django.conf import settings
+from django.core import checks
+from django.utils.module_loading import import_string
+
+from tidegate.errors import ConfigError
+from tidegate.web.django import LoginGuardBackend, RateLimitMiddleware, conf, find_limits
+
+_MIDDLEWARE = "tidegate.web.django.RateLimitMiddleware"
+_BACKEND = "tidegate.web.django.LoginGuardBackend"
+_CORS = "corsheaders.middleware.CorsMiddleware"
+
+
+class TidegateConfig(AppConfig):  # type: ignore[misc]
+    name = "tidegate.web.django"
+    label = "tidegate"
+
+    def ready(self) -> None:
+        checks.register(check_settings, "tidegate")
+
+
+def check_settings(**_: Any) -> list[checks.CheckMessage]:
+    try:
+        find_limits()
+        conf.login_guard()
+    except ConfigError as error:
+        return [checks.Error(str(error), id="tidegate.E001")]
+    return list(_wiring_problems())
+
+
+def _wiring_problems() -> Iterator[checks.CheckMessage]:
+    middleware = _position(RateLimitMiddleware, settings.MIDDLEWARE)
+    backend = _position(LoginGuardBackend, settings.AUTHENTICATION_BACKENDS)
+    if middleware is None and (conf.engine().rules or conf.setting().get("deny") or backend == 0):
+        yield checks.Error(
+            "The rules in TIDEGATE, and the 429 for a refused login, need the middleware.",
+            hint=f"Add {_MIDDLEWARE!r} to MIDDLEWARE.",
+            id="tidegate.E002",
+        )
+    if backend or (backend is None and "login" in conf.setting()):
+        yield checks.Error(
+            "Passwords can be checked without passing the login guard.",
+            hint=f"Put {_BACKEND!r} first in AUTHENTICATION_BACKENDS.",
+            id="tidegate.E003",
+        )
+    if backend == 0 and len(settings.AUTHENTICATION_BACKENDS) == 1:
+        yield checks.Error(
+            "The login guard checks no passwords itself, so nobody can log in.",
+            hint="List 'django.contrib.auth.backends.ModelBackend', or your own, after it.",
+            id="tidegate.E004",
+        )
+    if middleware is not None and _CORS in settings.MIDDLEWARE[middleware:]:
+        yield checks.Warning(
+            "Refusals will lack CORS headers, so a browser will hide them from your scripts.",
+            hint=f"Move {_CORS!r} above {_MIDDLEWARE!r}.",
+            id="tidegate.W001",
+        )
+
+
+def _position(wanted: type, paths: list[str]) -> int | None:
+    for position, path in enumerate(paths):
+        try:
+            found = import_string(path)
+        except ImportError:  # Django reports this itself
+            continue
+        if isinstance(found, type) and issubclass(found, wanted):
+            return position
+    return None

@@ -1,0 +1,107 @@
+"""The TIDEGATE setting, and the engine and login guard that it describes."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, wraps
+from typing import Any
+
+from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.utils.module_loading import import_string
+
+from tidegate.core.login import LoginGuard
+from tidegate.errors import ConfigError
+from tidegate.web.engine import Engine, Options
+from tidegate.web.matching import as_rules
+from tidegate.web.request import client_ip
+from tidegate.web.rules import HeaderKey, Rule
+
+_DOTTED_PATH = re.compile(r"[^\W\d]\w*(\.\w+)+")
+
+
+def setting() -> dict[str, Any]:
+    return _checked(
+        getattr(settings, "TIDEGATE", {}), "TIDEGATE", ["rules", "login", *Options.__annotations__]
+    )
+
+
+@cache
+def engine() -> Engine:
+    options = setting()
+    options.pop("login", None)
+    rules = as_rules(_imported(options.pop("rules", None)))
+    if "on_refusal" in options:
+        options["on_refusal"] = _adapted(_imported(options["on_refusal"]))
+    return Engine([for_django(rule) for rule in rules], **options)
+
+
+@cache
+def login_guard() -> LoginGuard:
+    """Return the guard on `authenticate()`, for `status` and `reset`."""
+    shared = engine()
+    options = {
+        "name": "login",
+        "store": shared.store,
+        "ipv6_prefix": shared.proxies.ipv6_prefix,
+        # Letting pages through in an outage is no reason to allow unlimited guesses.
+        "on_outage": "local" if shared.on_outage == "allow" else shared.on_outage,
+    }
+    known = inspect.signature(LoginGuard).parameters
+    given = _checked(setting().get("login", {}), 'TIDEGATE["login"]', known)
+    merged: dict[str, Any] = options | given | {"normalize": _imported(given.get("normalize"))}
+    return LoginGuard(**merged)
+
+
+def for_django(rule: Rule) -> Rule:
+    """Return `rule` with functions that may use the ORM, whichever way the request is served."""
+    rule = copy.copy(rule)
+    for option in ("rate", "key", "cost", "skip"):
+        setattr(rule, option, _adapted(getattr(rule, option)))
+    return rule
+
+
+def _adapted(function: Any) -> Any:
+    if not callable(function) or function is client_ip or isinstance(function, HeaderKey):
+        return function
+    is_async = iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
+    adapt: Callable[[Any], Callable[..., Any]] = async_to_sync if is_async else sync_to_async
+
+    @wraps(function, updated=())
+    def call(*args: Any) -> Any:
+        on_event_loop = asyncio._get_running_loop() is not None
+        return (function if on_event_loop == is_async else adapt(function))(*args)
+
+    return call
+
+
+def _checked(value: object, where: str, known: Iterable[str]) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{where} must be a dict, not {value!r}")
+    for key in value.keys() - known:
+        raise ConfigError(f"{where} has no key {key!r}; the keys are {', '.join(map(repr, known))}")
+    return dict(value)
+
+
+def _imported(value: Any) -> Any:
+    """Settings load before models do, so code that uses models is named by its dotted path."""
+    if not (isinstance(value, str) and _DOTTED_PATH.fullmatch(value)):
+        return value
+    try:
+        return import_string(value)
+    except ImportError as error:
+        raise ConfigError(f"TIDEGATE names {value!r}, which cannot be imported: {error}") from error
+
+
+def _forget(setting: str, **_: Any) -> None:
+    if setting == "TIDEGATE":
+        engine.cache_clear()
+        login_guard.cache_clear()
+
+
+setting_changed.connect(_forget)

@@ -1,0 +1,132 @@
+"""The login guard as an authentication backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from inspect import signature
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.conf import settings
+from django.contrib import auth
+from django.core.exceptions import PermissionDenied
+from django.views.decorators.debug import sensitive_variables
+
+from tidegate.core.login.attempt import Attempt
+from tidegate.errors import RateLimitExceeded
+from tidegate.web.django import conf
+from tidegate.web.django.middleware import current_request
+from tidegate.web.django.serving import REFUSED_LOGIN, DjangoRequest
+from tidegate.web.request import request_of
+
+_VERIFIED_BY = "_tidegate_verified_by"
+
+
+class LoginGuardBackend:
+    """Goes first in AUTHENTICATION_BACKENDS, and runs the others inside one guarded attempt.
+
+    Django signals failures but not successes, so only their caller can know how an attempt ends.
+    """
+
+    def authenticate(self, request: Any = None, **credentials: Any) -> Any:
+        if (username := _username(credentials)) is None:
+            return None
+        with _attempt(request, username) as attempt, attempt:
+            for path, backend in _accepting(credentials):
+                if (user := backend.authenticate(request, **credentials)) is not None:
+                    return _verified(user, path, attempt)
+        # Otherwise Django would go on to ask the other backends, with no guard.
+        raise PermissionDenied
+
+    async def aauthenticate(self, request: Any = None, **credentials: Any) -> Any:
+        if (username := _username(credentials)) is None:
+            return None
+        with _attempt(request, username) as attempt:
+            async with attempt:
+                for path, backend in _accepting(credentials):
+                    verify = getattr(backend, "aauthenticate", sync_to_async(backend.authenticate))
+                    if (user := await verify(request, **credentials)) is not None:
+                        return _verified(user, path, attempt)
+        raise PermissionDenied
+
+    # Keeps passwords out of Django's error reports.
+    authenticate = sensitive_variables("credentials")(authenticate)
+    aauthenticate = sensitive_variables("credentials")(aauthenticate)
+
+    def get_user(self, user_id: Any) -> Any:
+        """Serve sessions that name this backend, as those of `force_login` do."""
+        users = (
+            backend.get_user(user_id) for _, backend in _others() if hasattr(backend, "get_user")
+        )
+        return next((user for user in users if user is not None), None)
+
+    async def aget_user(self, user_id: Any) -> Any:
+        return await sync_to_async(self.get_user)(user_id)
+
+
+def _others() -> Iterator[tuple[str, Any]]:
+    for path in settings.AUTHENTICATION_BACKENDS:
+        backend = auth.load_backend(path)
+        if not isinstance(backend, LoginGuardBackend):
+            yield path, backend
+
+
+def _accepting(credentials: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for path, backend in _others():
+        try:
+            signature(backend.authenticate).bind(None, **dict.fromkeys(credentials))
+        except TypeError:
+            continue
+        yield path, backend
+
+
+@contextmanager
+def _attempt(request: Any, username: str) -> Iterator[Attempt]:
+    """Yield an attempt to enter. Its refusal is left for the middleware, and not raised."""
+    served = request if hasattr(request, "META") else current_request.get()
+    try:
+        yield conf.login_guard().attempt(username, _address(served))
+    except RateLimitExceeded as error:
+        if served is not None:
+            served.META[REFUSED_LOGIN] = error.decision
+
+
+def _verified(user: Any, path: str, attempt: Attempt) -> Any:
+    attempt.succeeded()
+    setattr(user, _VERIFIED_BY, path)
+    return user
+
+
+def _username(credentials: dict[str, Any]) -> str | None:
+    """Return the name to guard, or None if there is none, as with a bare token."""
+    if not conf.engine().enabled:
+        return None
+    for field in ("username", auth.get_user_model().USERNAME_FIELD, "email"):
+        if credentials.get(field) is not None:
+            return str(credentials[field])
+    if "password" not in credentials:
+        return None
+    others = (value for name, value in credentials.items() if name != "password")
+    return str(next((value for value in others if isinstance(value, str | int)), ""))
+
+
+def _address(served: Any) -> str | None:
+    if served is None:
+        return None
+    request = request_of(served)
+    if request.engine is None:
+        request = DjangoRequest(served.META)
+        conf.engine().meet(request)
+    return request.node.address or None
+
+
+def _name_the_real_backend(request: Any, user: Any, **_: Any) -> None:
+    """Django credits a login to this backend. The session should name the one that did the work."""
+    path = getattr(user, _VERIFIED_BY, None)
+    credited = getattr(request, "session", {}).get(auth.BACKEND_SESSION_KEY)
+    if path and credited and isinstance(auth.load_backend(credited), LoginGuardBackend):
+        request.session[auth.BACKEND_SESSION_KEY] = user.backend = path
+
+
+auth.signals.user_logged_in.connect(_name_the_real_backend)

@@ -1,0 +1,117 @@
+"""Throttles for Django REST framework, which run after its authentication."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Unpack
+
+from tidegate.errors import ConfigError, RateLimitExceeded, needs_extra
+from tidegate.web.django import serving
+from tidegate.web.django.urlconf import step_for
+from tidegate.web.refusals import Refusal
+from tidegate.web.request import Request
+from tidegate.web.routes import Declared, LimitOptions, Rate
+
+with needs_extra("drf"):
+    from rest_framework.settings import api_settings
+
+__all__ = ["RateLimitThrottle", "throttle"]
+
+
+class RateLimitThrottle:
+    """Applies DEFAULT_THROTTLE_RATES: "anon", "user", and the view's `throttle_scope`."""
+
+    _refusal: Refusal | None = None
+
+    @classmethod
+    def declared_limits(cls, scope: str | None) -> Sequence[Declared]:
+        rates = api_settings.DEFAULT_THROTTLE_RATES
+        if scope and scope not in rates:
+            raise ConfigError(f"add the throttle_scope {scope!r} to DEFAULT_THROTTLE_RATES")
+        if not any(rates.values()) and not scope:
+            raise ConfigError(
+                'RateLimitThrottle needs DEFAULT_THROTTLE_RATES, such as {"user": "100/minute"}'
+            )
+        return _scoped(rates.get("anon"), rates.get("user"), scope, rates.get(scope))
+
+    def allow_request(self, native: Any, view: Any) -> bool:
+        plain = native._request
+        request, first = serving.enter(plain)
+        request.native = native
+        if first:
+            _end_with(view, request)
+        # REST framework asks every throttle, but a request that is refused should pay no more.
+        if request.refusal is not None:
+            return True
+        for declared in self.declared_limits(getattr(view, "throttle_scope", None)):
+            self._refusal = step_for(declared, plain, type(view)).check(request)
+            if self._refusal is not None:
+                _answer_with(self._refusal, view, request)
+                return False
+        return True
+
+    def wait(self) -> int | None:
+        return self._refusal.retry_after if self._refusal else None
+
+
+def throttle(rate: Rate = None, **options: Unpack[LimitOptions]) -> type[RateLimitThrottle]:
+    """Return a class for `throttle_classes`. It counts by user, or else by address."""
+    keyed: LimitOptions = {"key": _user_id, **options}
+    limits = [Declared(rate, **keyed)]
+
+    class Throttle(RateLimitThrottle):
+        @classmethod
+        def declared_limits(cls, scope: str | None) -> Sequence[Declared]:
+            return limits
+
+    return Throttle
+
+
+@cache
+def _scoped(anon: Rate, user: Rate, scope: str | None, scoped: Rate) -> list[Declared]:
+    rates = {"anon": anon, "user": user} | ({scope: scoped} if scope else {})
+    return [_named(name, rate) for name, rate in rates.items() if rate]
+
+
+@cache
+def _named(name: str, rate: Rate) -> Declared:
+    if name == "anon":
+        return Declared(rate, name=name, skip=_is_known)
+    return Declared(rate, name=name, key=_user_id)
+
+
+def _is_known(request: Any) -> bool:
+    user = request.user
+    return bool(user and user.is_authenticated)
+
+
+def _user_id(request: Any) -> str | None:
+    return str(request.user.pk) if _is_known(request) else None
+
+
+def _answer_with(refusal: Refusal, view: Any, request: Request) -> None:
+    """Leave a plain 429 to the app's exception handler, like any other error of its API."""
+    engine = request.engine
+    if refusal.status != 429 or (engine and (engine._on_refusal or engine._problem)):
+        view.handle_exception = lambda error: serving.response_for(refusal)
+
+
+def _end_with(view: Any, request: Request) -> None:
+    """With no middleware, have this request's own instance of the view end the request."""
+    finalize, handle = view.finalize_response, view.handle_exception
+
+    def finalize_response(*args: Any, **kwargs: Any) -> Any:
+        return serving.end(request, finalize(*args, **kwargs))
+
+    def handle_exception(error: Exception) -> Any:
+        try:
+            return handle(error)
+        except RateLimitExceeded as refused:
+            serving.roll_back()
+            return serving.response_for(serving.refuse(request, refused.decision))
+        except Exception as unhandled:
+            serving.fail(request, unhandled)
+            raise
+
+    view.finalize_response, view.handle_exception = finalize_response, handle_exception

@@ -1,0 +1,96 @@
+"""Naming each view's limits by its place in the URLconf."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.urls import URLResolver, get_resolver
+from django.utils import translation
+
+from tidegate.web.django import conf
+from tidegate.web.routes import Declared, Found, Names, Step, rules_of
+from tidegate.web.views import HANDLERS, label_limits
+
+Chain = tuple[Any, ...]
+"""The includes that lead to a URL pattern, and then that pattern."""
+
+_steps: dict[Chain, dict[Declared, Step]] = {}
+
+
+def find_limits(app: object = None) -> list[Found]:
+    """Return the rules in the settings, and the limits of the views in the URLconf."""
+    engine = conf.engine()
+    routes = _read(None) if getattr(settings, "ROOT_URLCONF", None) else {}
+    steps = dict.fromkeys(step for route in routes.values() for step in route.values())
+    return rules_of(engine) + [step.found(engine) for step in steps]
+
+
+def step_for(declared: Declared, request: Any, view: object) -> Step:
+    """Return a limit under the name of the route that the request has reached."""
+    match = request.resolver_match
+    if match is None or not match.tried:
+        name = getattr(view, "__qualname__", type(view).__qualname__)
+        return declared.unlisted_step(f"{view.__module__}.{name}")
+    chain = tuple(match.tried[-1])
+    steps = _steps.get(chain)
+    if steps is None:
+        _steps.update(_read(getattr(request, "urlconf", None)))
+        steps = _steps.setdefault(chain, {})
+    return steps.get(declared) or declared.unlisted_step(_label(chain))
+
+
+def _read(urlconf: Any) -> dict[Chain, dict[Declared, Step]]:
+    prefix = "" if urlconf is None else f"{getattr(urlconf, '__name__', urlconf)}:"
+    names = Names()
+    routes: dict[Hashable, dict[Declared, Step]] = {}
+    found = {}
+    for chain in _chains(get_resolver(urlconf), ()):
+        *includes, pattern = chain
+        # One view under one name is one route, as /items and /items.json are.
+        namespaces = [include.namespace for include in includes if include.namespace]
+        route = (*namespaces, pattern.name, id(pattern.callback)) if pattern.name else chain
+        if route not in routes:
+            routes[route] = names.give(_limits(prefix + _label(chain), pattern.callback))
+        found[chain] = routes[route]
+    return found
+
+
+def _chains(resolver: URLResolver, chain: Chain) -> Iterator[Chain]:
+    for pattern in resolver.url_patterns:
+        if isinstance(pattern, URLResolver):
+            yield from _chains(pattern, (*chain, pattern))
+        else:
+            yield (*chain, pattern)
+
+
+def _label(chain: Chain) -> str:
+    # Patterns can be translated, and a change of language must not bring a new allowance.
+    with translation.override(settings.LANGUAGE_CODE):
+        return "/" + "".join(
+            str(each.pattern).removeprefix("^").removesuffix("$") for each in chain
+        )
+
+
+def _limits(label: str, view: Any) -> dict[Declared, str]:
+    view_class = getattr(view, "view_class", None) or getattr(view, "cls", None)
+    actions = getattr(view, "actions", None)
+    labels = label_limits(label, view, view_class, actions.values() if actions else HANDLERS)
+    # REST framework's throttles say for themselves which limits they put on a view.
+    options = vars(view_class) | getattr(view, "initkwargs", {}) if view_class else {}
+    throttles = options.get("throttle_classes", getattr(view_class, "throttle_classes", ()))
+    scope = options.get("throttle_scope", getattr(view_class, "throttle_scope", None))
+    for throttle in throttles if isinstance(throttles, list | tuple) else ():
+        if hasattr(throttle, "declared_limits"):
+            labels |= dict.fromkeys(throttle.declared_limits(scope), label)
+    return labels
+
+
+def _forget(setting: str, **_: Any) -> None:
+    if setting in ("ROOT_URLCONF", "REST_FRAMEWORK"):
+        _steps.clear()
+
+
+setting_changed.connect(_forget)

@@ -1,0 +1,90 @@
+"""The 429 and the quota headers in an app's OpenAPI document.
+
+FastAPI lets no dependency describe a response, so `extend` wraps the function that describes a
+route. Apps that call `get_openapi` themselves go through that one too.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi import utils
+
+from tidegate.web.engine import Engine, default_engine
+from tidegate.web.starlette import dependency_limits, engine_of, our_middleware
+
+_LIMIT = ("integer", "The most that can be spent at once.")
+_REMAINING = ("integer", "What is left of the limit.")
+_POLICY = ("string", "The limits that apply, with their windows in seconds.")
+_STATE = ("string", "What is left of the tightest limit, and the seconds until it is whole.")
+_HEADERS = {
+    "draft-6": {
+        "RateLimit-Limit": _LIMIT,
+        "RateLimit-Remaining": _REMAINING,
+        "RateLimit-Reset": ("integer", "Seconds until the limit is whole, or until a retry."),
+        "RateLimit-Policy": _POLICY,
+    },
+    "draft-7": {"RateLimit": _STATE, "RateLimit-Policy": _POLICY},
+    "draft-8": {"RateLimit": _STATE, "RateLimit-Policy": _POLICY},
+    "legacy": {
+        "X-RateLimit-Limit": _LIMIT,
+        "X-RateLimit-Remaining": _REMAINING,
+        "X-RateLimit-Reset": ("integer", "The Unix time at which the limit is whole."),
+    },
+}
+_RETRY = {"Retry-After": ("integer", "Seconds to wait before trying again.")}
+
+_app: ContextVar[list[Engine] | None] = ContextVar("tidegate_openapi_engines", default=None)
+
+
+def extend() -> None:
+    describe_app, describe_route = FastAPI.openapi, utils.get_openapi_path
+
+    @wraps(describe_app)
+    def openapi(app: FastAPI) -> dict[str, Any]:
+        token = _app.set([engine for each in our_middleware(app) if (engine := engine_of(each))])
+        try:
+            return describe_app(app)
+        finally:
+            _app.reset(token)
+
+    @wraps(describe_route)
+    def get_openapi_path(*, route: Any, **rest: Any) -> Any:
+        described = describe_route(route=route, **rest)
+        for method, operation in described[0].items():
+            _describe_limits(operation["responses"], method.upper(), route)
+        return described
+
+    FastAPI.openapi = openapi  # type: ignore[method-assign,assignment]
+    utils.get_openapi_path = get_openapi_path
+
+
+def _describe_limits(responses: dict[str, Any], method: str, route: Any) -> None:
+    engines = _app.get() or [default_engine()]
+    rules = [declared.rule for declared in dependency_limits(route.dependant)]
+    for engine in engines:
+        rules += [each.rule for each, cost in engine.limits.match(method, route.path).costs if cost]
+    rules = [rule for rule in rules if method in (rule.methods or [method]) and not rule.shadow]
+    if not rules:
+        return
+    quota: dict[str, tuple[str, str]] = {}
+    if any(rule.rate is not None for rule in rules):
+        for name in sorted(engines[-1]._text._formats):
+            quota |= _HEADERS[name]
+    body = {"type": "object", "properties": {"error": {"type": "string"}}}
+    refusal = {
+        "description": "Too Many Requests",
+        "content": {"application/json": {"schema": body}},
+    }
+    responses.setdefault("429", refusal)
+    for status, response in responses.items():
+        headers = _RETRY | quota if status == "429" else quota
+        ours = {
+            name: {"description": description, "schema": {"type": kind}}
+            for name, (kind, description) in headers.items()
+        }
+        if ours:
+            response["headers"] = ours | response.get("headers", {})

@@ -1,0 +1,347 @@
+"""What every web layer does alike, and then what every framework's route limits do alike."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.frameworks.layers import FRAMEWORKS, LAYERS, PEER, Route
+from tests.support.processes import free_port
+from tidegate import ConfigError, Limiter, LoginGuard, Rule, client_ip, header, open_store
+
+OTHER = "198.51.100.9"
+PREFLIGHT = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
+
+
+def builder(layer, cleanup):
+    def build(routes=None, **options):
+        plain = {path: Route() for path in ("/", "/api/search", "/apiary", "/health")}
+        return layer(routes or plain, options, cleanup)
+
+    return build
+
+
+@pytest.fixture(params=LAYERS)
+def build(request, cleanup, tidegate_clock):
+    return builder(request.param, cleanup)
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def framework(request, cleanup, tidegate_clock):
+    return builder(request.param, cleanup)
+
+
+@pytest.fixture
+def limited(framework):
+    """Builds an app whose one route has these limits."""
+
+    def build(*limits, handler=Route().handler, **options):  # noqa: B008
+        return framework({"/": Route(limits, handler)}, **options)
+
+    return build
+
+
+def quota(response):
+    names = ("Limit", "Remaining", "Reset", "Policy")
+    return [response.headers.get(f"RateLimit-{name}") for name in names]
+
+
+def test_refusal_is_the_documented_response(build):
+    client = build(rules="2/minute")
+    assert quota(client.get()) == ["2", "1", "30", "2;w=60"]
+    client.get()
+    refused = client.get()
+    assert refused.status_code == 429
+    assert quota(refused) == ["2", "0", "30", "2;w=60"]
+    assert refused.headers["Retry-After"] == "30"
+    assert refused.headers["Cache-Control"] == "no-store"
+    assert refused.headers["Content-Type"] == "application/json"
+    assert refused.json() == {"error": "rate limit exceeded, retry in 30 seconds"}
+    assert client.get(peer=OTHER).status_code == 200
+
+
+def test_waiting_as_told_is_enough(build, tidegate_clock):
+    client = build(rules="1/10s")
+    client.get()
+    tidegate_clock.advance(0.4)
+    assert client.get().headers["Retry-After"] == "10"
+    tidegate_clock.advance(10)
+    assert client.get().status_code == 200
+
+
+def test_unknown_paths_and_bad_tokens_are_counted(build):
+    client = build(rules="4/minute")
+    assert client.get("/nowhere").status_code == 404
+    assert client.statuses(5, "/?status=401") == [401, 401, 401, 429, 429]
+
+
+def test_forwarding_headers_count_only_from_a_trusted_proxy(build):
+    client = build(rules="1/minute", trusted_proxies=["10.0.0.0/8"])
+
+    def status(peer, forwarded):
+        return client.get(peer=peer, headers={"X-Forwarded-For": forwarded}).status_code
+
+    assert [status(PEER, "192.0.2.1"), status(PEER, "192.0.2.2")] == [200, 429]
+    assert [status("10.0.0.1", "192.0.2.1:5001"), status("10.0.0.1", "192.0.2.2")] == [200, 200]
+    assert status("10.0.0.1", "192.0.2.9, 192.0.2.1:5002") == 429
+
+
+def test_ipv6_is_grouped_and_no_address_is_one_key(build):
+    client = build(rules="1/minute")
+    peers = ["2001:db8::1", "2001:db8:0:ff::2", "2001:db8:0:100::1", "", ""]
+    assert [client.get(peer=peer).status_code for peer in peers] == [200, 429, 200, 200, 429]
+
+
+def test_paths_methods_and_costs(build):
+    client = build(
+        rules=[
+            Rule("address", "10/minute", cost={"/api/search": 5, "/health": 0}),
+            Rule("writes", "1/minute", path="/api", methods=["POST"]),
+        ]
+    )
+    assert client.statuses(2, "/api/search", "POST") == [200, 429]
+    assert client.post("/apiary").headers["RateLimit-Remaining"] == "4"
+    assert client.get("/api/search").status_code == 429
+    assert client.statuses(11, "/health") == [200] * 11
+
+
+def test_plans_by_header_with_sync_and_async_functions(build):
+    async def plan_for(request):
+        return "3/minute" if request.headers.get("X-API-Key") == "pro" else "1/minute"
+
+    client = build(
+        rules=[
+            Rule("address", "100/minute", skip=lambda request: client_ip(request) == OTHER),
+            Rule("plan", plan_for, key=header("X-API-Key")),
+        ]
+    )
+    assert client.statuses(4, headers={"X-API-Key": "pro"}) == [200, 200, 200, 429]
+    assert client.statuses(2, headers={"X-API-Key": "free"}) == [200, 429]
+    assert client.statuses(2) == [200, 429]
+
+
+def test_counting_failures_only(build):
+    client = build(rules=[Rule("failures", "2/minute", count="failures")])
+    assert client.statuses(3) == [200] * 3
+    assert client.statuses(3, "/?status=401") == [401, 401, 429]
+
+
+def test_allow_and_deny(build):
+    client = build(rules="1/minute", allow=[OTHER], deny=["192.0.2.0/24"])
+    assert client.statuses(3, peer=OTHER) == [200] * 3
+    assert client.get(peer="192.0.2.5").status_code == 403
+
+
+def test_a_cost_that_never_fits_has_no_retry_after(build):
+    refused = build(rules=[Rule("small", "2/minute", cost=3)]).get()
+    assert refused.status_code == 429
+    assert "Retry-After" not in refused.headers
+
+
+def test_header_formats(build):
+    headers = build(rules="2/minute", headers=["draft-7", "legacy"]).get().headers
+    assert headers["RateLimit"] == "limit=2, remaining=1, reset=30"
+    assert headers["X-RateLimit-Remaining"] == "1"
+    assert "RateLimit-Limit" not in headers
+
+
+def test_preflights_do_not_use_up_the_allowance(build):
+    client = build(rules="3/minute")
+    for _ in range(3):
+        assert client.request("OPTIONS", "/", headers=PREFLIGHT).status_code == 200
+        assert client.post().status_code == 200
+
+
+@pytest.mark.parametrize(("policy", "statuses"), [("allow", [200, 200]), ("deny", [503, 503])])
+def test_store_outage(build, policy, statuses):
+    rules = [Rule("api", "1/minute", on_outage=policy)]
+    assert build(rules=rules, store=f"redis://127.0.0.1:{free_port()}").statuses(2) == statuses
+
+
+def test_policy_file(build, tmp_path):
+    policy = tmp_path / "policy.toml"
+    policy.write_text('[[rules]]\nname = "api"\nrate = "1/minute"\npath = "/api"\n')
+    client = build(policy=policy)
+    assert client.statuses(2, "/api/search") + client.statuses(2) == [200, 429, 200, 200]
+
+
+def test_a_bad_rate_fails_before_any_request(build):
+    with pytest.raises(ConfigError, match="fortnite"):
+        app = build(rules="5/fortnite").app
+        app.build_middleware_stack()
+
+
+def guarded_login(failures):
+    guard = LoginGuard("login", failures=failures)
+
+    def login(query):
+        with guard.attempt("alice", PEER):
+            return 401
+
+    return login
+
+
+def test_a_refused_login_is_a_429_without_quota_headers(build):
+    client = build({"/": Route(handler=guarded_login("2/15min"))}, rules="100/minute")
+    assert client.statuses(2) == [401, 401]
+    refused = client.get()
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "3600")
+    assert quota(refused) == [None] * 4
+
+
+def test_route_limit_alone(limited):
+    client = limited({"rate": "2/minute"})
+    assert quota(client.get()) == ["2", "1", "30", "2;w=60"]
+    assert quota(client.get("/?status=404")) == ["2", "0", "60", "2;w=60"]
+    refused = client.get()
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "30")
+    assert quota(refused) == ["2", "0", "30", "2;w=60"]
+    assert client.get(peer=OTHER).status_code == 200
+
+
+def test_a_bad_route_limit_fails_where_it_is_written(limited):
+    with pytest.raises(ConfigError, match="fortnite"):
+        limited({"rate": "5/fortnite"})
+
+
+def test_a_refusal_raised_in_a_limited_route_needs_no_middleware(limited):
+    outbound = Limiter("outbound", "1/minute")
+    client = limited(
+        {"rate": "9/minute"}, handler=lambda query: outbound.throttle("", timeout=0) and 200
+    )
+    assert client.get().status_code == 200
+    refused = client.get()
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "60")
+
+
+@pytest.mark.parametrize(("app_rate", "route_rate"), [(100, 5), (5, 100)])
+def test_headers_are_written_once_for_the_tighter_limit(limited, app_rate, route_rate):
+    client = limited({"rate": f"{route_rate}/minute"}, rules=f"{app_rate}/minute")
+    assert quota(client.get())[:3] == ["5", "4", "12"]
+    assert client.statuses(4) == [200] * 4
+    assert quota(client.get())[:3] == ["5", "0", "12"]
+
+
+def test_the_first_charge_stands_when_a_route_refuses(framework):
+    client = framework({"/": Route(({"rate": "1/hour"},)), "/b": Route()}, rules="10/minute")
+    assert client.statuses(3) == [200, 429, 429]
+    assert client.get("/b").headers["RateLimit-Remaining"] == "6"
+
+
+def test_route_limits_inherit_proxies_headers_allow_and_store(limited, tidegate_store):
+    options = {"trusted_proxies": [PEER], "headers": "legacy", "allow": [OTHER]}
+    store = open_store("memory://")
+    client = limited({"rate": "1/hour", "name": "export"}, rules="9/minute", store=store, **options)
+    first = client.get(headers={"X-Forwarded-For": "192.0.2.1"})
+    assert (first.headers["X-RateLimit-Limit"], quota(first)[0]) == ("1", None)
+    assert client.statuses(2, headers={"X-Forwarded-For": "192.0.2.2"}) == [200, 429]
+    assert client.statuses(2, peer=OTHER) == [200, 200]
+    assert not Limiter("export", "1/hour", store=store).peek("192.0.2.1")
+
+
+def test_handlers_with_one_name_count_apart(framework):
+    routes = {path: Route(({"rate": "2/minute"},)) for path in ("/a", "/b")}
+    client = framework(routes)
+    assert client.statuses(3, "/a") == client.statuses(3, "/b") == [200, 200, 429]
+
+
+def test_the_counter_belongs_to_the_route_and_not_the_url(framework):
+    client = framework({"/items/{id}": Route(({"rate": "1/minute"},))})
+    assert [client.get(f"/items/{id}").status_code for id in (1, 2)] == [200, 429]
+
+
+def test_workers_agree_whatever_order_requests_come_in(framework):
+    routes = {path: Route(({"rate": "9/hour"}, {"rate": "1/hour"})) for path in ("/a", "/b")}
+    assert framework(routes).statuses(1, "/a") == [200]
+    other_worker = framework(routes)
+    assert other_worker.statuses(1, "/b") + other_worker.statuses(1, "/a") == [200, 429]
+
+
+def test_a_name_shares_one_counter_among_routes(framework):
+    routes = {path: Route(({"rate": "1/minute", "name": "mail"},)) for path in ("/a", "/b")}
+    client = framework(routes)
+    assert client.statuses(1, "/a") + client.statuses(1, "/b") == [200, 429]
+
+
+def test_stacked_limits_of_one_period_count_apart(limited):
+    client = limited({"rate": "4/minute"}, {"rate": "3/minute"})
+    assert client.statuses(4) == [200, 200, 200, 429]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_refusal_by_one_stacked_limit_charges_no_other(limited, order):
+    client = limited(
+        *[{"rate": "3/minute", "key": lambda request: "all"}, {"rate": "2/hour"}][::order]
+    )
+    assert client.statuses(6) == [200, 200, 429, 429, 429, 429]
+    assert client.statuses(2, peer=OTHER) == [200, 429]
+
+
+def test_route_functions_get_the_frameworks_request(limited):
+    async def tenant(request):
+        query = next(
+            filter(None, (getattr(request, n, 0) for n in ("query_params", "args", "GET")))
+        )
+        return query["tenant"]
+
+    client = limited({"rate": "4/minute", "key": tenant, "cost": lambda request: 2})
+    assert client.statuses(3, "/?tenant=a") == client.statuses(3, "/?tenant=b") == [200, 200, 429]
+
+
+def test_route_methods_and_skip(limited):
+    def is_staff(request):
+        return request.headers.get("X-Staff") == "yes"
+
+    client = limited({"rate": "1/minute", "methods": ["POST"], "skip": is_staff})
+    assert client.statuses(2) + client.statuses(2, method="POST") == [200, 200, 200, 429]
+    assert client.post(headers={"X-Staff": "yes"}).status_code == 200
+
+
+def test_a_route_keyed_on_a_header_needs_an_address_limit(limited):
+    by_key = {"rate": "1/minute", "key": header("X-API-Key")}
+    assert limited(by_key).get(headers={"X-API-Key": "a"}).status_code == 500
+    assert limited({"rate": "9/minute", "key": client_ip}, by_key).statuses(
+        2, headers={"X-API-Key": "b"}
+    ) == [200, 429]
+    assert limited(by_key, rules="9/minute").statuses(2, headers={"X-API-Key": "c"}) == [200, 429]
+
+
+@pytest.mark.parametrize("options", [{}, {"rules": "100/minute"}], ids=["alone", "middleware"])
+class TestSettling:
+    def test_counting_successes_only(self, limited, options):
+        def handler(query):
+            return int(query.get("status", 200))
+
+        client = limited({"rate": "1/minute", "count": "successes"}, handler=handler, **options)
+        assert client.statuses(2, "/?status=400") == [400, 400]
+        assert client.statuses(2, "/?status=crash") == [500, 500]
+        assert client.statuses(2) == [200, 429]
+
+    def test_a_slot_is_held_until_the_stream_ends(self, limited, options):
+        streaming, finish = threading.Event(), threading.Event()
+
+        def chunks():
+            yield b"a"
+            streaming.set()
+            assert finish.wait(30)
+            yield b"b"
+
+        client = limited({"concurrency": 1}, handler=lambda query: chunks(), **options)
+        with ThreadPoolExecutor() as pool:
+            first = pool.submit(client.get)
+            assert streaming.wait(30)
+            refused = client.get()
+            finish.set()
+        assert (refused.status_code, first.result().content) == (429, b"ab")
+        assert client.get().status_code == 200
+
+    def test_a_slot_is_freed_by_an_error(self, limited, options):
+        client = limited({"concurrency": 1}, **options)
+        assert client.statuses(2, "/?status=crash") + client.statuses(2) == [500, 500, 200, 200]
+
+
+def test_max_wait_delays_a_request_instead_of_refusing_it(limited, tidegate_clock):
+    client = limited({"rate": "1/second", "max_wait": "2s"})
+    started = tidegate_clock.time()
+    assert client.statuses(3) == [200] * 3
+    assert tidegate_clock.time() - started == 2

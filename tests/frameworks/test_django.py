@@ -1,0 +1,202 @@
+import asyncio
+import inspect
+
+import pytest
+from django.conf.urls.i18n import i18n_patterns
+from django.contrib.auth.models import User
+from django.core import checks
+from django.http import HttpResponse
+from django.test import RequestFactory, override_settings
+from django.urls import include, path
+from django.utils.decorators import method_decorator
+from django.views import View
+from django.views.decorators.csrf import csrf_exempt
+
+from tests.frameworks.layers import DJANGO_MIDDLEWARE, PEER, django_client
+from tidegate import ConfigError, Limiter, LoginGuard, Rule, client_ip, header
+from tidegate.web.django import find_limits, limit
+
+pytestmark = pytest.mark.usefixtures("tidegate_clock")
+BACKEND = "tidegate.web.django.LoginGuardBackend"
+MODEL_BACKEND = "django.contrib.auth.backends.ModelBackend"
+RULES = [Rule("imported", "1/minute")]
+both_servers = pytest.mark.parametrize("is_async", [False, True], ids=["wsgi", "asgi"])
+
+
+def index(request, **kwargs):
+    return HttpResponse()
+
+
+async def async_index(request):
+    return HttpResponse()
+
+
+def careless(view):
+    return lambda *args, **kwargs: view(*args, **kwargs)
+
+
+def names():
+    return [found.name for found in find_limits()]
+
+
+@both_servers
+def test_an_async_view_stays_one(cleanup, is_async):
+    view = limit("1/minute")(csrf_exempt(async_index))
+    assert inspect.iscoroutinefunction(view)
+    assert view.csrf_exempt
+    assert django_client([path("", view)], cleanup, is_async).statuses(2) == [200, 429]
+
+
+@both_servers
+def test_class_based_views(cleanup, is_async):
+    class Sync(View):
+        def get(self, request):
+            return HttpResponse()
+
+    class Async(View):
+        async def get(self, request):
+            return HttpResponse()
+
+    class ByMethod(View):
+        @limit("1/minute")
+        async def get(self, request):
+            return HttpResponse()
+
+        @method_decorator(limit("1/minute"))
+        async def post(self, request):
+            return HttpResponse()
+
+    def variants(base):
+        yield limit("1/minute")(base.as_view())
+        for decorator in limit("1/minute"), method_decorator(limit("1/minute"), name="dispatch"):
+            yield decorator(type("Child", (base,), {})).as_view()
+
+    views = [*variants(Sync), *variants(Async), ByMethod.as_view(), Sync.as_view()]
+    client = django_client([path(str(n), view) for n, view in enumerate(views)], cleanup, is_async)
+    assert names() == ["/0", "/1", "/2", "/3", "/4", "/5", "/6 get", "/6 post"]
+    assert [client.statuses(2, f"/{n}") for n in range(8)] == [[200, 429]] * 7 + [[200, 200]]
+    assert client.statuses(2, "/6", "POST") == [200, 429]
+    assert not any(Limiter(name, "1/minute").peek(PEER) for name in names())
+
+
+def test_stacked_limits_with_a_decorator_between_that_hides_the_view(cleanup):
+    view = limit("3/minute")(careless(limit("2/minute")(index)))
+    assert django_client([path("", view)], cleanup).statuses(3) == [200, 200, 429]
+    assert names() == ["/", "/ #2"]
+
+
+def test_limits_that_no_url_shows_still_count_apart(cleanup):
+    first, second = limit("2/minute")(index), limit("3/minute")(index)
+    patterns = [path("", lambda request: (first if request.GET else second)(request))]
+    client = django_client(patterns, cleanup)
+    assert client.statuses(3, "/?a=1") + client.statuses(4) == [200, 200, 429, 200, 200, 200, 429]
+
+
+def test_included_urls_count_apart_and_languages_together(cleanup):
+    shop = ([path("<int:id>", limit("1/minute")(index), name="item")], "shop")
+    patterns = [path(f"{name}/", include(shop, namespace=name)) for name in "ab"]
+    patterns += i18n_patterns(path("page", limit("1/minute")(index)))
+    middleware = ["django.middleware.locale.LocaleMiddleware"]
+    client = django_client(patterns, cleanup, MIDDLEWARE=middleware, LANGUAGE_CODE="en")
+    paths = ["/de/page", "/fr/page", "/a/1", "/b/1", "/b/2"]
+    assert [client.get(each).status_code for each in paths] == [200, 429, 200, 200, 429]
+    assert names() == ["/a/<int:id>", "/b/<int:id>", "/en/page"]
+
+
+def test_a_view_called_with_no_url():
+    view, request = limit("1/minute")(index), RequestFactory().get
+    assert [view(request("/")).status_code for _ in range(2)] == [200, 429]
+
+
+def test_functions_may_use_the_database_under_asgi(cleanup, users):
+    def user_id(request):
+        return User.objects.get(username=request.GET["user"]).pk
+
+    client = django_client(
+        [path("", limit("1/minute", key=user_id)(async_index))],
+        cleanup,
+        is_async=True,
+        MIDDLEWARE=[DJANGO_MIDDLEWARE],
+        TIDEGATE={"rules": [Rule("users", "9/minute", key=user_id)]},
+    )
+    assert client.statuses(2, "/?user=alice") + client.statuses(1, "/?user=bob") == [200, 429, 200]
+
+
+async def test_a_waiting_view_does_not_hold_up_the_event_loop(cleanup, tidegate_clock):
+    patterns = [path("", limit("1/minute", max_wait="1m")(async_index)), path("b", async_index)]
+    client = django_client(patterns, cleanup, is_async=True)
+    await client.arequest("GET", "/")
+    waiting = asyncio.create_task(client.arequest("GET", "/"))
+    while Limiter("/", "1/minute").peek(PEER).retry_after <= 60:
+        await asyncio.sleep(0)
+    assert not waiting.done()
+    tidegate_clock.advance(60)
+    assert (await waiting).status_code == 200
+
+
+def test_the_decorator_reads_the_setting_without_the_middleware(cleanup):
+    guard = LoginGuard("own", failures="1/hour")
+
+    @limit("9/minute")
+    def login(request):
+        with guard.attempt("alice", client_ip(request)):
+            return HttpResponse(client_ip(request), status=401)
+
+    client = django_client([path("", login)], cleanup, TIDEGATE={"trusted_proxies": [PEER]})
+    forwarded = {"X-Forwarded-For": "192.0.2.1"}
+    assert client.get(headers=forwarded).text == "192.0.2.1"
+    assert client.get(headers=forwarded).status_code == 429
+
+
+def teapot(request, *_):
+    return HttpResponse("Later", status=418)
+
+
+def test_the_setting_takes_dotted_paths(cleanup):
+    setting = {"rules": f"{__name__}.RULES", "on_refusal": f"{__name__}.teapot"}
+    client = django_client(
+        [path("", index)], cleanup, TIDEGATE=setting, MIDDLEWARE=[DJANGO_MIDDLEWARE]
+    )
+    assert client.statuses(2) == [200, 418]
+    assert names() == ["imported"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "code", "words"),
+    [
+        ({"TIDEGATE": "100/minute"}, "E001", "dict"),
+        ({"TIDEGATE": {"rule": "1/minute"}}, "E001", "'rules'"),
+        ({"TIDEGATE": {"RULES": "1/minute"}}, "E001", "'rules'"),
+        ({"TIDEGATE": {"rules": "5/fortnite"}}, "E001", "fortnite"),
+        ({"TIDEGATE": {"rules": "no.such.rules"}}, "E001", "no.such.rules"),
+        ({"TIDEGATE": {"login": {"failure": "1/hour"}}}, "E001", "'failures'"),
+        ({"TIDEGATE": {"rules": "1/minute"}, "MIDDLEWARE": []}, "E002", "MIDDLEWARE"),
+        ({"AUTHENTICATION_BACKENDS": [BACKEND, MODEL_BACKEND], "MIDDLEWARE": []}, "E002", "MIDD"),
+        ({"TIDEGATE": {"login": {}}}, "E003", "first"),
+        ({"AUTHENTICATION_BACKENDS": [MODEL_BACKEND, BACKEND]}, "E003", "first"),
+        ({"AUTHENTICATION_BACKENDS": [BACKEND]}, "E004", "ModelBackend"),
+        (
+            {"MIDDLEWARE": [DJANGO_MIDDLEWARE, "corsheaders.middleware.CorsMiddleware"]},
+            "W001",
+            "above",
+        ),
+    ],
+)
+def test_system_checks(cleanup, settings, code, words):
+    django_client([], cleanup, MIDDLEWARE=[DJANGO_MIDDLEWARE])
+    assert checks.run_checks(tags=["tidegate"]) == []
+    with override_settings(**settings):
+        (problem,) = checks.run_checks(tags=["tidegate"])
+    assert problem.id == f"tidegate.{code}"
+    assert words in str(problem)
+
+
+def test_system_checks_cover_the_views(cleanup):
+    django_client([path("", limit("1/minute", key=header("X-Key"))(index))], cleanup)
+    (problem,) = checks.run_checks(tags=["tidegate"])
+    assert "x-key" in problem.msg
+
+
+def test_limit_without_its_parentheses_says_so():
+    with pytest.raises(ConfigError, match="parentheses"):
+        limit(index)(RequestFactory().get("/"))

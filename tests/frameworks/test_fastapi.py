@@ -1,0 +1,233 @@
+import uuid
+from typing import Annotated
+
+import pytest
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request, WebSocket
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.applications import Starlette
+from starlette.routing import Mount, Route
+from starlette.testclient import TestClient, WebSocketDenialResponse
+from starlette.websockets import WebSocketDisconnect
+
+from tests.frameworks.layers import PEER, Client
+from tidegate import Limiter, LoginGuard, RateLimitExceeded, client_ip
+from tidegate.web import starlette
+from tidegate.web.asgi import RateLimitMiddleware
+from tidegate.web.fastapi import find_limits, limit, limit_messages
+
+pytestmark = pytest.mark.usefixtures("tidegate_clock")
+
+
+@pytest.fixture
+def app():
+    return FastAPI()
+
+
+@pytest.fixture
+def client(app):
+    return Client(app, asgi=True)
+
+
+async def index():
+    return {}
+
+
+def names(app):
+    return [rule.name for rule in find_limits(app)]
+
+
+def test_headers_reach_every_kind_of_answer(app, client):
+    @app.get("/{kind}", dependencies=[limit("9/minute")])
+    def answer(kind: str, number: int = 0):
+        if kind == "raised":
+            raise HTTPException(418)
+        return PlainTextResponse("own") if kind == "own" else {}
+
+    paths = ["/plain", "/own", "/raised", "/invalid?number=x"]
+    answers = [(r.status_code, r.headers["RateLimit-Remaining"]) for r in map(client.get, paths)]
+    assert answers == [(200, "8"), (200, "7"), (418, "6"), (422, "5")]
+
+
+def test_key_rate_and_cost_from_the_apps_dependencies(app, client):
+    lookups = []
+
+    def current_user(x_token: Annotated[str, Header()] = ""):
+        lookups.append(x_token)
+        if not x_token:
+            raise HTTPException(401)
+        return {"id": uuid.uuid5(uuid.NAMESPACE_DNS, x_token), "pro": x_token == "pro"}
+
+    user = Annotated[dict, Depends(current_user)]
+
+    def user_id(user: user):
+        return user["id"]
+
+    async def plan(user: user):
+        return "6/minute" if user["pro"] else "2/minute"
+
+    def pages(pages: int = 1):
+        return pages
+
+    @app.get("/", dependencies=[limit(Depends(plan), key=Depends(user_id), cost=Depends(pages))])
+    def search(user: user):
+        return {}
+
+    assert client.statuses(3, "/?pages=3", headers={"X-Token": "pro"}) == [200, 200, 429]
+    assert lookups == ["pro"] * 3
+    assert client.statuses(3, headers={"X-Token": "free"}) == [200, 200, 429]
+    assert client.get().status_code == 401
+
+
+def test_app_router_and_route_limits_each_count_a_route(client):
+    app = client.app = FastAPI(dependencies=[limit("9/minute")])
+    router = APIRouter(dependencies=[limit("2/minute")])
+    router.get("/a")(index)
+    router.get("/b", dependencies=[limit("1/minute")])(index)
+    app.include_router(router, prefix="/v1")
+    app.include_router(router, prefix="/v2")
+    assert client.statuses(3, "/v1/a") == client.statuses(3, "/v2/a") == [200, 200, 429]
+    assert client.statuses(2, "/v2/b") == [200, 429]
+    assert names(app)[:5] == [
+        *("GET /v1/a", "GET /v1/a #2"),
+        *("GET /v1/b", "GET /v1/b #2", "GET /v1/b #3"),
+    ]
+    assert not Limiter("GET /v2/b #3", "1/minute").peek(PEER)
+
+
+def test_mounted_apps(app, client):
+    def sub_app():
+        sub = FastAPI()
+        sub.get("/", dependencies=[limit("1/minute")])(index)
+        return sub
+
+    app.add_middleware(RateLimitMiddleware, rules="9/minute")
+    app.mount("/one", sub_app())
+    app.mount("/tenants/{tenant}", CORSMiddleware(sub_app()))
+    paths = ["/one/", "/tenants/a/", "/tenants/b/", "/one/"]
+    assert [client.get(path).status_code for path in paths] == [200, 200, 429, 429]
+    assert client.get("/one/").headers["RateLimit-Limit"] == "1"
+    assert names(app)[-2:] == ["GET /one/", "GET /tenants/{tenant}/"]
+
+
+def test_a_limit_inside_a_dependency_is_charged_once(app, client):
+    shared = limit("2/minute")
+
+    def first(_=shared):
+        pass
+
+    app.get("/", dependencies=[Depends(first), shared])(index)
+    assert client.statuses(3) == [200, 200, 429]
+    assert names(app) == ["GET /"]
+
+
+def test_a_route_added_after_the_first_request(app, client):
+    app.get("/a", dependencies=[limit("1/minute")])(index)
+    client.get("/a")
+    app.get("/b", dependencies=[limit("1/minute")])(index)
+    assert client.statuses(2, "/b") == [200, 429]
+    assert not Limiter("GET /b", "1/minute").peek(PEER)
+
+
+def test_used_as_a_decorator_it_fails_at_once():
+    with pytest.raises(TypeError):
+        limit("1/minute")(index)
+
+
+def test_a_refused_login_needs_no_middleware_and_passes_through_cors(app, client):
+    guard = LoginGuard("login", failures="1/hour")
+    app.add_middleware(CORSMiddleware, allow_origins=["*"])
+    app.add_exception_handler(Exception, lambda request, error: JSONResponse({}, 500))
+
+    @app.post("/")
+    async def login(request: Request):
+        async with guard.attempt("alice", client_ip(request)):
+            raise HTTPException(401)
+
+    assert client.post().status_code == 401
+    refused = client.post(headers={"Origin": "https://app.example"})
+    assert (refused.status_code, refused.headers["Access-Control-Allow-Origin"]) == (429, "*")
+
+
+def test_the_apps_own_handler_of_refusals_wins(app, client):
+    app.get("/", dependencies=[limit("1/minute")])(index)
+    app.add_exception_handler(
+        RateLimitExceeded, lambda request, error: PlainTextResponse(error.decision.name, 429)
+    )
+    client.get()
+    refused = client.get()
+    assert (refused.text, refused.headers["Retry-After"]) == ("GET /", "60")
+
+
+def test_openapi_describes_limited_routes_only(app):
+    app.get("/limited", dependencies=[limit("1/minute")])(index)
+    app.get("/own", dependencies=[limit("1/minute")], responses={429: {"description": "Own"}})(
+        index
+    )
+    app.get("/free")(index)
+    for schema in app.openapi(), get_openapi(title="custom", version="1", routes=app.routes):
+        responses = {path: item["get"]["responses"] for path, item in schema["paths"].items()}
+        assert "Retry-After" in responses["/limited"]["429"]["headers"]
+        assert "RateLimit-Remaining" in responses["/limited"]["429"]["headers"]
+        assert "RateLimit-Remaining" in responses["/limited"]["200"]["headers"]
+        assert responses["/own"]["429"]["description"] == "Own"
+        assert "429" not in responses["/free"]
+        assert "parameters" not in schema["paths"]["/limited"]["get"]
+
+
+def test_openapi_follows_the_middlewares_header_format(app):
+    app.add_middleware(RateLimitMiddleware, rules="9/minute", headers="legacy")
+    app.get("/", dependencies=[limit("1/minute")])(index)
+    headers = app.openapi()["paths"]["/"]["get"]["responses"]["429"]["headers"]
+    assert ("X-RateLimit-Limit" in headers, "RateLimit-Limit" in headers) == (True, False)
+
+
+async def echo(websocket: WebSocket):
+    await websocket.accept()
+    async for text in websocket.iter_text():
+        await websocket.send_text(text)
+
+
+@pytest.mark.parametrize("options", [{"rate": "1/minute"}, {"concurrency": 1}])
+def test_websocket_connections(app, options):
+    app.websocket("/", dependencies=[limit(**options)])(echo)
+    client = TestClient(app)
+    with client.websocket_connect("/"):
+        with pytest.raises(WebSocketDenialResponse) as denial, client.websocket_connect("/"):
+            pass
+        assert denial.value.status_code == 429
+        assert "Retry-After" in denial.value.headers
+
+
+def test_websocket_messages_share_an_allowance_over_connections(app):
+    app.websocket("/", dependencies=[limit_messages("3/minute")])(echo)
+    client = TestClient(app)
+    for texts in "ab", "c":
+        with client.websocket_connect("/") as socket:
+            for text in texts:
+                socket.send_text(text)
+                assert socket.receive_text() == text
+    with client.websocket_connect("/") as socket, pytest.raises(WebSocketDisconnect) as closed:
+        socket.send_text("d")
+        socket.receive_text()
+    assert closed.value.code == 1008
+    assert closed.value.reason == "rate limit exceeded, retry in 20 seconds"
+
+
+def test_websocket_messages_can_be_delayed_instead(app, tidegate_clock):
+    app.websocket("/", dependencies=[limit_messages("1/second", max_wait="1s")])(echo)
+    started = tidegate_clock.time()
+    with TestClient(app).websocket_connect("/") as socket:
+        for text in "abc":
+            socket.send_text(text)
+            assert socket.receive_text() == text
+    assert tidegate_clock.time() - started == 2
+
+
+def test_a_starlette_mount_has_one_counter():
+    routes = [Route(path, lambda request: PlainTextResponse("")) for path in ("/a", "/b")]
+    app = Starlette(routes=[Mount("/api", routes=routes, middleware=[starlette.limit("1/hour")])])
+    client = Client(app, asgi=True)
+    assert client.statuses(1, "/api/a") + client.statuses(1, "/api/b") == [200, 429]
+    assert names(app) == ["/api"]

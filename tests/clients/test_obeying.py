@@ -177,9 +177,9 @@ async def test_calls_already_in_the_queue_obey_a_pause_and_leave_it_evenly():
         while len(sent) < 5:
             for _ in range(10):
                 await asyncio.sleep(0)
-            clock.advance(0.04)
+            clock.advance(0.01)
         await calls
-    assert sent == [0, 1.04, 31.04, 32.08, 33.12]
+    assert sent == [0, 1.03, 31.03, 32.06, 33.09]
 
 
 def test_refused_responses_give_their_connections_back(provider):
@@ -197,7 +197,7 @@ def test_on_redis(client, provider, clock, redis_server):
     for _ in range(4):
         call(provider.url, headers=ALICE)
     store.close()
-    assert provider.times == [0, 1.04, 31.04, 32.08]
+    assert provider.times == [0, 1.03, 31.03, 32.06]
 
 
 @pytest.fixture(scope="module")

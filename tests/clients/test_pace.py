@@ -22,7 +22,7 @@ from tidegate.testing.isolation import fresh_store
 def test_calls_are_evenly_spaced_with_a_margin(client, provider):
     call = client("10/second")
     assert [call(provider.url) for _ in range(4)] == [200] * 4
-    assert provider.times == [0, 0.104, 0.208, 0.312]
+    assert provider.times == [0, 0.103, 0.206, 0.309]
 
 
 @pytest.mark.parametrize(
@@ -31,10 +31,10 @@ def test_calls_are_evenly_spaced_with_a_margin(client, provider):
         ("2/minute", [0, 30.5, 61, 91.5]),
         ("1/s burst 3", [0, 0, 0, 1]),
         ("2/s token-bucket", [0, 0, 0.5, 1]),
-        ("2/s sliding-log", [0, 0, 1.04, 1.04]),
+        ("2/s sliding-log", [0, 0, 1.03, 1.03]),
         ("2/10s fixed-window", [0, 0, 10, 10]),
-        ("3/day; 10/s", [0, 0.104, 0.208, 86_401]),
-        ("10/s; 1,000,000/day; 5000000/month", [0, 0.104, 0.208, 0.312]),
+        ("3/day; 10/s", [0, 0.103, 0.206, 86_401]),
+        ("10/s; 1,000,000/day; 5000000/month", [0, 0.103, 0.206, 0.309]),
         ("20000/minute", [0, 0.0031, 0.0061, 0.0092]),
         (None, [0, 0, 0, 0]),
     ],
@@ -56,7 +56,7 @@ def test_each_host_has_its_own_pace(client, provider, other_provider):
 def test_all_libraries_share_one_budget(every_library, provider):
     for call in every_library("1/s"):
         call(provider.url)
-    assert provider.times == [0, 1.04, 2.08, 3.12]
+    assert provider.times == [0, 1.03, 2.06, 3.09]
 
 
 @pytest.mark.parametrize("spelling", ["API.example", "api.example:443", b"api.example.:80"])
@@ -79,14 +79,14 @@ def test_key_and_cost(client, provider, other_provider):
     )
     for method, cost in [("GET", 5), ("PUT", 1), ("GET", 0), ("GET", 1)]:
         call(provider.url + str(cost), method)
-    assert provider.times == [0, 0, 0, 0.52]
+    assert provider.times == [0, 0, 0, 0.515]
 
 
 def test_one_key_for_several_hosts(one_client, provider, other_provider):
     call = one_client("1/s", key="vendor")
     call(provider.url)
     call(other_provider.url)
-    assert other_provider.arrivals[0].time - provider.arrivals[0].time == pytest.approx(1.04)
+    assert other_provider.arrivals[0].time - provider.arrivals[0].time == pytest.approx(1.03)
 
 
 @pytest.mark.parametrize(("rate", "cost"), [("10/s", 11), ("0/s", 1)])
@@ -124,7 +124,7 @@ def test_a_limiter_in_shadow_holds_nothing_back(one_client, provider):
 def test_each_redirect_is_paced_by_its_own_host(client, provider, other_provider):
     provider.script = [(302, {"Location": "/next"}), (302, {"Location": other_provider.url})]
     assert client("1/s")(provider.url) == 200
-    assert provider.times == [0, 1.04]
+    assert provider.times == [0, 1.03]
     assert other_provider.arrivals[0].time == provider.arrivals[1].time
 
 
@@ -134,7 +134,38 @@ def test_the_second_request_of_digest_authentication_is_paced(provider):
         session.trust_env = False
         session.mount("http://", PacedAdapter("1/s"))
         assert session.get(provider.url, auth=requests.auth.HTTPDigestAuth("u", "p")).ok
-    assert provider.times == [0, 1.04]
+    assert provider.times == [0, 1.03]
+
+
+@pytest.mark.parametrize("idle", [0, 60])
+def test_a_slow_connection_does_not_bring_two_calls_too_close(clock, idle):
+    arrivals = []
+    delays = [0] * bool(idle) + [0.3, 0, 0, 0]
+
+    def serve(request):
+        clock.advance(delays.pop(0))
+        arrivals.append(clock.time())
+        return httpx.Response(200)
+
+    with httpx.Client(transport=PacedTransport("2/s", transport=httpx.MockTransport(serve))) as api:
+        if idle:
+            api.get("http://api.test/")
+            clock.advance(idle)
+        while delays:
+            api.get("http://api.test/")
+    assert 1 < arrivals[-2] - arrivals[-4] < 1.1
+
+
+def test_slow_answers_on_an_open_connection_do_not_slow_the_pace(clock):
+    def serve(request):
+        clock.advance(0.3)
+        return httpx.Response(200)
+
+    started = clock.time()
+    with httpx.Client(transport=PacedTransport("2/s", transport=httpx.MockTransport(serve))) as api:
+        for _ in range(101):
+            api.get("http://api.test/")
+    assert clock.time() - started == pytest.approx(52, abs=0.2)
 
 
 def test_a_wait_past_max_wait_raises_at_once_and_charges_nothing(client, provider, clock):
@@ -143,10 +174,10 @@ def test_a_wait_past_max_wait_raises_at_once_and_charges_nothing(client, provide
     started = clock.time()
     with pytest.raises(RateLimitExceeded) as raised:
         call(provider.url)
-    assert (raised.value.decision.retry_after, clock.time()) == (10.4, started)
+    assert (raised.value.decision.retry_after, clock.time()) == (10.3, started)
     clock.advance(6)
     call(provider.url)
-    assert provider.times == [0, 10.4]
+    assert provider.times == [0, 10.3]
 
 
 def test_a_deadline_belongs_to_its_block(client, provider):
@@ -167,7 +198,7 @@ def test_observers_hear_of_each_call_once(one_client, provider):
         call(provider.url)
     finally:
         stop()
-    assert heard == [("vendor", 0), ("vendor", 1.04)]
+    assert heard == [("vendor", 0), ("vendor", 1.03)]
 
 
 def test_a_client_made_at_import_follows_the_default_store_of_a_test(one_client, provider):
@@ -279,8 +310,8 @@ async def test_a_cancelled_call_is_never_sent_and_frees_its_place():
     crowd.tasks.pop().cancel()
     await crowd.advance(0)
     crowd.add(2)
-    await crowd.finish(lambda: 0.26)
-    assert crowd.sent == [(0.001, 0), (1.041, 2)]
+    await crowd.finish(lambda: 0.515)
+    assert crowd.sent == [(0.001, 0), (1.031, 2)]
 
 
 @pytest.fixture

@@ -13,16 +13,16 @@ from tidegate.clients import deadlines
 from tidegate.clients.advice import may_advise, read_advice
 from tidegate.clients.fields import Fields, Text, by_name
 from tidegate.clients.identity import conceal, credentials_in, host_of
-from tidegate.clients.schedule import Call, Schedule, Twins
+from tidegate.clients.schedule import Call, ColdStart, Schedule, Twins
 from tidegate.clients.spacing import default_name, exit_rates, queue_rate, read_caps
 from tidegate.core.backend import Backend
 from tidegate.core.deciding import check_cost, check_key
 from tidegate.core.limiter import Limiter
 from tidegate.core.paced import check_cost_option
 from tidegate.core.rates import Duration, Rate, parse_duration
-from tidegate.core.steps import Steps, arun_steps, run_steps
 from tidegate.errors import ConfigError
 from tidegate.stores.base import Store
+from tidegate.stores.steps import Steps, arun_steps, run_steps
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -117,46 +117,55 @@ class Pacer(ABC, Generic[Request, Response]):
 
     def send(self, request: Request, send: Callable[[Request], Response]) -> Response:
         caller, key, cost, _ = call = self._describe(request)
+        cold = None
         if not self._schedule.leave_now(caller, key, cost):
-            run_steps(self._schedule.turn(Call(*call)))
+            cold = run_steps(self._schedule.turn(Call(*call)))
         response = send(request)
         status, fields = self.answer(response)
-        if not may_advise(status, fields):
+        if cold is None and not may_advise(status, fields):
             return response
-        return run_steps(self._obey(Call(*call), request, response, Twins(send, send)))
+        return run_steps(self._obey(Call(*call), cold, request, response, send))
 
     async def asend(
         self, request: Request, send: Callable[[Request], Awaitable[Response]]
     ) -> Response:
         caller, key, cost, _ = call = self._describe(request)
+        cold = None
         if not self._schedule.leave_now(caller, key, cost):
-            await arun_steps(self._schedule.turn(Call(*call)))
+            cold = await arun_steps(self._schedule.turn(Call(*call)))
         response = await send(request)
         status, fields = self.answer(response)
-        if not may_advise(status, fields):
+        if cold is None and not may_advise(status, fields):
             return response
-        return await arun_steps(self._obey(Call(*call), request, response, Twins(send, send)))
+        return await arun_steps(self._obey(Call(*call), cold, request, response, send))
 
     def _obey(
-        self, call: Call, request: Request, response: Response, sender: Twins
+        self,
+        call: Call,
+        cold: ColdStart | None,
+        request: Request,
+        response: Response,
+        send: Callable[[Request], Any],
     ) -> Steps[Response]:
         """Share the pause that a response asks for, and send again what may be sent again."""
         schedule, discarder = self._schedule, Twins(self.discard, self.adiscard)
         attempt = 0
         while True:
             then = self._weigh(request, response, attempt)
-            if then.pause:
-                try:
+            try:
+                if then.pause:
                     yield from schedule.pause(call, then.pause)
-                except BaseException:
-                    yield discarder, response
-                    raise
+                if cold:
+                    yield from schedule.recount(call, cold)
+            except BaseException:
+                yield discarder, response
+                raise
             if not then.retry:
                 return response
             yield discarder, response
             yield from schedule.hold(call, then.pause, then.jitter)
-            yield from schedule.turn(call)
-            response = yield sender, request
+            cold = yield from schedule.turn(call)
+            response = yield Twins(send, send), request
             attempt += 1
 
     def _describe(self, request: Request) -> tuple[str, str, int, int | None]:

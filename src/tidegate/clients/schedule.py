@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tidegate.algorithms.meter import SECOND
-from tidegate.algorithms.operations import Admit, Block, Claim, Outcome, Read
+from tidegate.algorithms.operations import Adjust, Admit, Block, Claim, Outcome, Read, Refund
 from tidegate.algorithms.record import expiry
 from tidegate.core.backend import Backend
 from tidegate.core.deciding import SHORTCUT_ERRORS, agive_back, give_back
@@ -18,12 +18,16 @@ from tidegate.core.limiter import Limiter
 from tidegate.core.outage import UNAVAILABLE, Mode
 from tidegate.core.plan import Plan
 from tidegate.core.rates import Rate, parse_rates
-from tidegate.core.steps import Steps
 from tidegate.errors import ConfigError, RateLimitExceeded, StoreError
+from tidegate.stores.steps import Steps
 
 PAUSE = "server pause"
 """The name under which every client keeps its pauses, whatever its own name and rate."""
 _PAUSE_RATES = parse_rates("0/minute fixed-window")
+
+_KEEP_ALIVE = 5 * SECOND
+_SLOWEST_CONNECT = 2 * SECOND
+_MOST_WARM_KEYS = 1024
 
 
 class Call(NamedTuple):
@@ -33,6 +37,13 @@ class Call(NamedTuple):
     cost: int
     deadline: int | None
     """In microseconds on the store's `clock`."""
+
+
+class ColdStart(NamedTuple):
+    """A call that probably has to open a connection, so that it arrives well after it left."""
+
+    left: int
+    refund: Refund
 
 
 class Twins(NamedTuple):
@@ -61,6 +72,7 @@ class Schedule:
         self._exit = None
         self._grace = 0
         """How long a call may stand at the exit before it has to queue again."""
+        self._warm_until: dict[str, int] = {}
         if queue and exit_rates and not queue.shadow:
             self._exit = Plan(f"{queue.name} (sent)", exit_rates, backend, 0, False)
             self._grace = min(rate.meter.period for rate in exit_rates) // 10
@@ -78,6 +90,8 @@ class Schedule:
             return False
         if queue is None:
             return True
+        if exit_ is not None and not self._keep_warm(key, now):
+            return False
         place = None
         try:
             place = queue.shortcut(key, cost) if 0 < cost <= queue.shortcut_cost else None
@@ -94,7 +108,7 @@ class Schedule:
             give_back(make_decision(queue, key, cost, place, 0))
         return False
 
-    def turn(self, call: Call) -> Steps[None]:
+    def turn(self, call: Call) -> Steps[ColdStart | None]:
         """Wait until `call` may leave, and charge it. Raises if it would miss its deadline."""
         caller, key, cost, deadline = call
         backend, limiter, queue = self._backend, self._limiter, self._queue
@@ -114,25 +128,25 @@ class Schedule:
                 yield from self._sleep(outcomes[0][0])
                 continue
             if limiter is None or queue is None:
-                return
+                return None
             if admitted and at_once:
                 if observers:
                     announce(make_decision(queue, key, cost, outcomes[-1], mode))
-                return
+                return self._cold_start(call, outcomes)
 
             left = None if deadline is None else max(deadline - self.now(), 0) / SECOND
             throttle = partial(limiter.throttle, cost=cost, timeout=left)
             place = yield Twins(throttle, partial(limiter.athrottle, cost=cost, timeout=left)), key
-            if (yield from self._pass_exit(call, place, last_checks)):
-                return
+            if outcomes := (yield from self._pass_exit(call, place, last_checks)):
+                return self._cold_start(call, outcomes)
 
-    def _pass_exit(self, call: Call, place: Decision, checks: list[Claim]) -> Steps[bool]:
-        """Let a call out whose turn has come. Returns False if it has to queue again."""
+    def _pass_exit(self, call: Call, place: Decision, checks: list[Claim]) -> Steps[list[Outcome]]:
+        """Let a call out whose turn has come. Returns no outcomes if it has to queue again."""
         stand_until = self.now() + self._grace
         while True:
             (admitted, outcomes), mode = yield self._backend, Admit(checks)
             if admitted:
-                return True
+                return list(outcomes)
             plan = self._pause if outcomes[0][0] or self._exit is None else self._exit
             outcome = outcomes[0 if plan is self._pause else 1]
             # Calls that stood here for long would all leave together, so they take new places.
@@ -141,8 +155,20 @@ class Schedule:
                 yield Twins(give_back, agive_back), place
                 self._check(call, plan, outcome, mode)
                 yield from self._sleep(outcome[0])
-                return False
+                return []
             yield from self._sleep(outcome[0])
+
+    def recount(self, call: Call, start: ColdStart) -> Steps[None]:
+        """Count a cold call from its answer, the latest that it can have reached the server."""
+        now, refund = self.now(), start.refund
+        if len(self._warm_until) >= _MOST_WARM_KEYS:
+            self._warm_until = {}
+        self._warm_until[call.key] = now + _KEEP_ALIVE
+        # The margin covers a quick answer, and a very slow one was the server's own work.
+        if min(self._grace // 4, SECOND // 2) < now - start.left <= _SLOWEST_CONNECT:
+            with suppress(StoreError):
+                yield self._backend, Adjust(refund.terms, call.key, refund.cost)
+                yield self._backend, refund
 
     def hold(self, call: Call, wait: int, jitter: int) -> Steps[None]:
         """Wait before a retry. The jitter gives way to the deadline, and the wait does not."""
@@ -155,6 +181,19 @@ class Schedule:
         """Hold back everyone who is this caller. A failing store must not cost the response."""
         with suppress(StoreError):
             yield self._backend, Block((PAUSE, call.caller), wait)
+
+    def _keep_warm(self, key: str, now: int) -> bool:
+        """Say whether a connection is likely to be open, and note that it is being used."""
+        if now >= self._warm_until.get(key, 0):
+            return False
+        self._warm_until[key] = now + _KEEP_ALIVE
+        return True
+
+    def _cold_start(self, call: Call, outcomes: list[Outcome]) -> ColdStart | None:
+        now, exit_ = self.now(), self._exit
+        if exit_ is None or not call.cost or self._keep_warm(call.key, now):
+            return None
+        return ColdStart(now, Refund(exit_, call.key, min(call.cost, exit_.capacity), outcomes[1]))
 
     def _misses_deadline(self, call: Call, wait: int) -> bool:
         return call.deadline is not None and wait > 0 and self.now() + wait > call.deadline

@@ -12,10 +12,10 @@ from tidegate.algorithms.log import MAX_LOG
 from tidegate.algorithms.meter import SECOND
 from tidegate.core.rates import Rate, parse_rates
 
-# Each period is stretched by a percentage, up to a ceiling. The exit is stretched less than the
+# Each period is stretched by some thousandths, up to a ceiling. The exit is stretched less than the
 # queue, so a timer that is only a little late holds nobody up.
-_QUEUE_MARGIN = (4, SECOND)
-_EXIT_MARGIN = (3, SECOND * 3 // 4)
+_QUEUE_MARGIN = (30, SECOND)
+_EXIT_MARGIN = (25, SECOND * 3 // 4)
 _NO_MARGIN = (0, 0)
 _LONGEST_GUARDED = 60
 """Seconds. Against a longer period, a late timer is too small to matter."""
@@ -69,6 +69,6 @@ def exit_rates(caps: Sequence[Rate], *, exact: bool) -> tuple[Rate, ...]:
 
 
 def _stretched(rate: Rate, margin: tuple[int, int]) -> str:
-    percent, ceiling = margin
-    period = rate.meter.period + min(rate.meter.period * percent // 100, ceiling)
+    thousandths, ceiling = margin
+    period = rate.meter.period + min(rate.meter.period * thousandths // 1000, ceiling)
     return f"{rate.limit}/{period // SECOND}.{period % SECOND:06}s"

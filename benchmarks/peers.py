@@ -19,9 +19,13 @@ _LIMITS = {
 _PER = {"minute": throttled.per_min, "hour": throttled.per_hour, "day": throttled.per_day}
 
 
+def throttled_limiter(using, limit, period, module=throttled):
+    store = module.MemoryStore(options={"MAX_SIZE": 20_000_000})
+    return module.Throttled(using=using, quota=_PER[period](limit), store=store)
+
+
 def throttled_hit(using, limit, period):
-    store = throttled.MemoryStore(options={"MAX_SIZE": 20_000_000})
-    return throttled.Throttled(using=using, quota=_PER[period](limit), store=store).limit
+    return throttled_limiter(using, limit, period).limit
 
 
 def limits_hit(strategy, limit, period):

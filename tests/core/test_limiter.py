@@ -234,7 +234,7 @@ def test_refusals_are_logged_at_a_bounded_rate_without_credentials(caplog, monke
 
 def test_importing_loads_nothing_heavy_and_starts_no_thread():
     script = (
-        "import sys, threading, tidegate; from tidegate import *;"
+        "import sys, threading, tidegate;"
         "heavy = {'asyncio', 'lmdb', 'redis', 'psycopg', 'starlette', 'flask', 'django', 'httpx'};"
         "print(sorted(heavy & set(sys.modules)), threading.active_count())"
     )

@@ -1,0 +1,202 @@
+"""Steady load on 4 workers while workers are killed and the store's server is frozen and restarted.
+
+The clients count what was admitted by their own clock, with none of Tidegate's code.
+"""
+
+import argparse
+import asyncio
+import itertools
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import aiohttp
+
+from benchmarks.soak.app import LIMIT, PERIOD
+from tests.support.cloudflare import Workerd
+from tests.support.memcached import Memcached
+from tests.support.postgresql import PostgreSQL
+from tests.support.processes import ROOT, Process, free_port, wait_until
+from tests.support.redis import RedisServer
+
+SERVERS = {
+    "local": None,
+    "redis": RedisServer,
+    "postgresql": PostgreSQL,
+    "memcached": Memcached,
+    "cloudflare": Workerd,
+}
+CLIENTS, REQUESTS_A_SECOND, SECONDS_BETWEEN_FAULTS = 12, 150, 6
+MOST_GROWTH_MB, MOST_GROWTH_HANDLES = 8, 12
+
+
+def web_servers(environment):
+    """Two async workers and two threaded ones, which all share the store."""
+    first, second = free_port(), free_port()
+    uvicorn = f"uvicorn --factory benchmarks.soak.app:asgi_app --port {first} --workers 2"
+    uvicorn += " --no-proxy-headers --lifespan off --no-access-log"
+    gunicorn = f"gunicorn benchmarks.soak.app:wsgi_app() -b 127.0.0.1:{second} -w 2 --threads 4"
+    return [
+        Process([sys.executable, "-m", *command.split()], port, cwd=ROOT, env=environment)
+        for command, port in ((uvicorn, first), (gunicorn + " --preload", second))
+    ]
+
+
+def workers_of(server):
+    pids = Path(f"/proc/{server.popen.pid}/task/{server.popen.pid}/children").read_text().split()
+    found = []
+    for pid in pids:
+        with suppress(OSError):
+            if b"resource_tracker" not in Path(f"/proc/{pid}/cmdline").read_bytes():
+                found.append(int(pid))
+    return found
+
+
+def footprint(pid):
+    """Return a process's private memory in MB, and its open files and connections."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("RssAnon:")[2].split()[0]) / 1024, len(
+        os.listdir(f"/proc/{pid}/fd")
+    )
+
+
+class Soak:
+    def __init__(self, store_server, web, seconds):
+        self.store_server, self.web = store_server, web
+        self.started, self.seconds = time.monotonic(), seconds
+        self.rng = random.Random(1)
+        self.statuses, self.faults = Counter(), Counter()
+        self.admitted = defaultdict(list)
+        self.restarts = []
+        # One worker of each server is never killed, so that a leak has time to show.
+        self.survivors = [workers_of(server)[0] for server in web]
+        self.footprints = []
+
+    def running(self):
+        return time.monotonic() < self.started + self.seconds
+
+    async def run(self):
+        connector = aiohttp.TCPConnector(force_close=True)
+        async with aiohttp.ClientSession(connector=connector) as session:
+            clients = [self.client(session, number) for number in range(CLIENTS)]
+            await asyncio.gather(*clients, asyncio.to_thread(self.cause_faults))
+
+    async def client(self, session, number):
+        for count in itertools.takewhile(lambda _: self.running(), itertools.count()):
+            key = f"hot{count % 4}" if self.rng.random() < 0.8 else f"cold{number}.{count}"
+            path = self.rng.choice(["/", "/", "/joint", "/slot"])
+            url = f"http://127.0.0.1:{self.rng.choice(self.web).port}{path}"
+            sent = time.monotonic()
+            try:
+                async with session.get(url, headers={"X-Client": key}) as response:
+                    body = await response.read()
+            except aiohttp.ClientError:
+                self.statuses["cut"] += 1
+            else:
+                self.statuses[response.status] += 1
+                if response.status == 200 and key.startswith("hot"):
+                    self.admitted[key, body.endswith(b" 1")].append((sent, time.monotonic()))
+            await asyncio.sleep(max(sent + CLIENTS / REQUESTS_A_SECOND - time.monotonic(), 0))
+
+    def cause_faults(self):
+        faults = [self.kill_worker, self.freeze, self.kill_worker, self.restart]
+        for fault in itertools.cycle(faults if self.store_server else faults[:1]):
+            time.sleep(SECONDS_BETWEEN_FAULTS)
+            self.footprints.append([footprint(pid) for pid in self.survivors])
+            if not self.running():
+                return
+            fault()
+            self.faults[fault.__name__] += 1
+
+    def kill_worker(self):
+        for pid in set(workers_of(self.rng.choice(self.web))) - set(self.survivors):
+            os.kill(pid, signal.SIGKILL)
+
+    def freeze(self):
+        self.store_server.freeze()
+        time.sleep(3)
+        self.store_server.thaw()
+
+    def restart(self):
+        self.store_server.kill()
+        time.sleep(1)
+        # A restart may lose counts. Cloudflare's must survive, so there it excuses nothing.
+        if not isinstance(self.store_server, Workerd):
+            self.restarts.append(time.monotonic())
+        self.store_server.start()
+
+    def most_in_a_period(self):
+        """The store and the outage fallback each hold the limit, so each is counted apart."""
+        most = 0
+        for (_, degraded), admissions in self.admitted.items():
+            admissions.sort()
+            for index, (start, _) in enumerate(admissions):
+                restarts = [] if degraded else [at for at in self.restarts if at > start]
+                end = min([start + PERIOD, *restarts])
+                nearby = admissions[index : index + 10 * LIMIT]
+                most = max(most, sum(answered < end for _, answered in nearby))
+        return most
+
+    def growth(self, measure):
+        """Compare the peak of the last quarter with that of the second, after warming up."""
+        quarter = max(len(self.footprints) // 4, 1)
+        early, late = self.footprints[quarter : 2 * quarter], self.footprints[-quarter:]
+        return max(
+            max(sample[worker][measure] for sample in late)
+            - max(sample[worker][measure] for sample in early)
+            for worker in range(len(self.survivors))
+        )
+
+    def row(self, name):
+        errors = sum(n for status, n in self.statuses.items() if status not in (200, 429, "cut"))
+        most, memory, handles = self.most_in_a_period(), self.growth(0), self.growth(1)
+        good = most == LIMIT and not errors
+        good &= memory <= MOST_GROWTH_MB and handles <= MOST_GROWTH_HANDLES
+        faults = "/".join(str(self.faults[kind]) for kind in ("kill_worker", "freeze", "restart"))
+        cells = [name, f"{self.statuses.total():,}", faults, f"{most} of {LIMIT}", errors]
+        cells += [f"{memory:+.1f} MB", f"{handles:+d}", "passed" if good else "**failed**"]
+        return good, f"| {' | '.join(map(str, cells))} |"
+
+
+def soak(name, seconds):
+    with ExitStack() as stack:
+        store_server = stack.enter_context(SERVERS[name]()) if SERVERS[name] else None
+        directory = stack.enter_context(tempfile.TemporaryDirectory())
+        url = store_server.url if store_server else f"local://{directory}"
+        web = [stack.enter_context(s) for s in web_servers({**os.environ, "TIDEGATE_STORE": url})]
+        wait_until(lambda: all(len(workers_of(server)) == 2 for server in web), "the workers")
+        run = Soak(store_server, web, seconds)
+        asyncio.run(run.run())
+        good, row = run.row(name)
+        if not good:
+            print(run.statuses, *(server.output()[-4000:] for server in web), file=sys.stderr)
+        return good, row
+
+
+def main():
+    parser = argparse.ArgumentParser("scripts/soak", description=__doc__)
+    parser.add_argument(
+        "stores", nargs="*", help=f"of {', '.join(SERVERS)}; by default all, at once"
+    )
+    parser.add_argument("--minutes", type=int, choices=range(1, 61), default=10, metavar="1-60")
+    options = parser.parse_args()
+    names = options.stores or list(SERVERS)
+    if unknown := set(names) - set(SERVERS):
+        parser.error(f"unknown store {unknown.pop()!r}")
+    with ProcessPoolExecutor(len(names)) as pool:
+        results = list(pool.map(soak, names, [options.minutes * 60] * len(names)))
+    print("| Store | Requests | Kills/freezes/restarts | Most in a period | 5xx", end=" ")
+    print("| Memory | Handles | Result |\n" + "|---" * 8 + "|")
+    print(*(row for _, row in results), sep="\n")
+    sys.exit(not all(good for good, _ in results))
+
+
+if __name__ == "__main__":
+    main()

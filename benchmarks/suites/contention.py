@@ -1,0 +1,100 @@
+"""Threads and processes sharing a limiter. Times are wall time over all of their hits."""
+
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pyrate_limiter
+
+from benchmarks.harness import Row, against_fastest, each, race
+from benchmarks.peers import throttled_hit
+from tidegate import Limiter, open_store
+from tidegate.testing import fresh_store
+
+PEER = "throttled-py gcra"
+KEYS = [f"2001:db8:{number:x}::/56" for number in range(5000)]
+
+
+def in_threads(work, count=8):
+    def run():
+        with ThreadPoolExecutor(count) as pool:
+            for done in [pool.submit(work) for _ in range(count)]:
+                done.result()
+
+    return run
+
+
+def in_processes(work, count=4):
+    def run():
+        workers = [multiprocessing.get_context("fork").Process(target=work) for _ in range(count)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+            assert worker.exitcode == 0
+
+    return run
+
+
+@contextmanager
+def busy_thread():
+    done = threading.Event()
+
+    def spin():
+        while not done.is_set():
+            sum(range(100))
+
+    thread = threading.Thread(target=spin)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def shared_peer(calls):
+    """pyrate-limiter's bucket for several processes, which holds one key."""
+    rate = pyrate_limiter.Rate(1_000_000, pyrate_limiter.Duration.MINUTE)
+    bucket = pyrate_limiter.MultiprocessBucket.init([rate])
+
+    def work():
+        limiter = pyrate_limiter.Limiter(bucket)
+        for _ in range(calls):
+            limiter.try_acquire("k", blocking=False)
+
+    return work
+
+
+def import_milliseconds():
+    script = "import time; t = time.perf_counter(); import tidegate; print(time.perf_counter() - t)"
+    runs = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(9)]
+    return statistics.median(runs) * 1e3
+
+
+def rows():
+    for kind in ("memory", "local"):
+        with fresh_store() as local:
+            store = local if kind == "local" else open_store("memory://")
+            works = {
+                "tidegate": each(Limiter("api", "1000/minute", store=store).hit, KEYS),
+                PEER: each(throttled_hit("gcra", 1000, "minute"), KEYS),
+            }
+            threaded = {name: in_threads(work) for name, work in works.items()}
+            yield against_fastest(f"`{kind}://`: 8 threads", race(threaded, 8 * len(KEYS), 5))
+            with busy_thread():
+                times = race(works, len(KEYS), 5)
+            yield against_fastest(f"`{kind}://`: beside a busy thread", times)
+
+    with fresh_store():
+        hit = Limiter("api", "1000000/minute").hit
+        peer, peer_calls = "pyrate-limiter `MultiprocessBucket`", 300
+        theirs = race({peer: in_processes(shared_peer(peer_calls))}, 4 * peer_calls, 3)
+        for title, keys in (("one hot key", KEYS[:1] * 25_000), ("5,000 keys", KEYS * 5)):
+            ours = race({"tidegate": in_processes(each(hit, keys))}, 4 * len(keys), 3)
+            yield against_fastest(f"`local://`: 4 processes, {title}", {**ours, **theirs})
+    yield Row("`import tidegate`", import_milliseconds(), unit="ms")

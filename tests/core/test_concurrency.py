@@ -332,6 +332,7 @@ class TestStoreTrouble:
             assert slot.decision.degraded
             assert not limiter.acquire("k")
             store.fault = None
+            assert not limiter.acquire("k")
         store.fault = "down"
         assert limiter.acquire("k")
 

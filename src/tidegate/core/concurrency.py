@@ -237,7 +237,7 @@ class Slot:
         self.decision = gauge.decision(key[1], used, 0, SHORT_WAIT, now, mode)
         self._lane = lanes.add_holder(place, token, ref(self))
         if mode:
-            self._lane.degraded = True
+            self._lane.degraded = self._lane.behind = True
 
     def _dropping(self, token: bytes) -> Edit[None]:
         return Edit(self._place.key, partial(leases.drop, token))

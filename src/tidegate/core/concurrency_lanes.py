@@ -74,7 +74,16 @@ class Waiter:
 class Lane:
     """One key's holders and waiters. It exists only while it has some."""
 
-    __slots__ = ("degraded", "holders", "place", "renewed", "renewing", "ticket", "waiters")
+    __slots__ = (
+        "behind",
+        "degraded",
+        "holders",
+        "place",
+        "renewed",
+        "renewing",
+        "ticket",
+        "waiters",
+    )
 
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -87,6 +96,8 @@ class Lane:
         self.renewing = False
         self.degraded = False
         """Whether leases were also written to this host's stand-in for the store."""
+        self.behind = False
+        """Whether the store has yet to hear of some of them."""
 
     def is_older_than(self, share: float) -> bool:
         """Return whether more than this share of a lease has passed since the last renewal."""
@@ -94,8 +105,8 @@ class Lane:
         return not 0 <= age // 1000 <= self.place.lease * share
 
     def catch_up(self) -> Steps[None]:
-        """Make up for a renewal that was missed, as when the clock jumps or the process pauses."""
-        if self.is_older_than(1 / 2):
+        """Make up for a renewal that was missed, in an outage, a pause or a jump of the clock."""
+        if self.behind or self.is_older_than(1 / 2):
             yield from self.renew()
 
     def renew(self) -> Steps[None]:
@@ -108,10 +119,11 @@ class Lane:
         try:
             if tokens:
                 yield store, renewal
+            self.behind = False
         except StoreBusyError:
             pass  # the lease outlasts two more tries
         except StoreError:
-            self.degraded = True
+            self.degraded = self.behind = True
             on_this_host(store, on_outage, renewal)
         finally:
             self.renewed = began

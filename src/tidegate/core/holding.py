@@ -6,10 +6,10 @@ Slots and login guesses are both such places.
 from __future__ import annotations
 
 from time import monotonic
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from tidegate.algorithms.meter import SECOND
-from tidegate.algorithms.operations import Forget, Operation
+from tidegate.algorithms.operations import Operation
 from tidegate.core.backend import Backend
 from tidegate.core.background import Background
 from tidegate.core.fallback import fallback_for, repeat_reset
@@ -89,7 +89,7 @@ def command(backend: Backend, operation: Operation[None]) -> Steps[None]:
         on_this_host(store, backend.on_outage, operation)
         message = f"the change may not have reached {store.location}; repeat it later ({error})"
         raise StoreError(message) from error
-    repeat_reset(store, cast("Forget", operation))
+    repeat_reset(store, operation)
 
 
 def on_this_host(store: Store, policy: str, operation: Operation[Any]) -> None:

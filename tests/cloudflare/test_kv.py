@@ -6,16 +6,19 @@ import time
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from starlette.responses import PlainTextResponse
+from starlette.testclient import TestClient
 
 from tests.support.cloudflare import TOKEN
 from tests.support.processes import free_port, wait_until
-from tidegate import ConcurrencyLimiter, ConfigError, Limiter, LoginGuard, hit_all, open_store
+from tidegate import ConcurrencyLimiter, ConfigError, Limiter, LoginGuard, Rule, hit_all, open_store
 from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Adjust
 from tidegate.algorithms.record import load
 from tidegate.stores.cloudflare import kv
 from tidegate.stores.cloudflare.shares import add_up
 from tidegate.testing import FakeClock
+from tidegate.web.asgi import RateLimitMiddleware
 
 UNUSED = f"cloudflare-kv+http://:{TOKEN}@127.0.0.1:{free_port()}"
 MIDNIGHT = 1_798_761_600
@@ -37,6 +40,11 @@ if child:
 
 def strict(store, rate="10/hour fixed-window", name="api", **options):
     return Limiter(name, rate, store=store, on_outage="raise", **options)
+
+
+def middleware(store, **options):
+    rule = Rule("api", "2/year fixed-window", **options)
+    return RateLimitMiddleware(PlainTextResponse("ok"), rules=[rule], store=store)
 
 
 def seen_by_a_newcomer(connect, server, rate, clock=None):
@@ -149,6 +157,11 @@ async def test_tasks_share_one_read_and_closing_writes_their_counts(faulty, conn
     assert seen_by_a_newcomer(connect, faulty, "10/hour fixed-window", clock) == 1
 
 
+def test_the_middleware_limits_on_kv(workerd, connect):
+    client = TestClient(middleware(connect(workerd.kv_url), count="successes"))
+    assert [client.get("/").status_code for _ in range(3)] == [200, 200, 429]
+
+
 def test_hit_all_shadows_and_penalties(workerd, connect):
     store = connect(workerd.kv_url, clock=FakeClock(MIDNIGHT))
     user, site = strict(store, "2/hour fixed-window", "user"), strict(store, name="site")
@@ -188,6 +201,8 @@ def test_the_outage_policy_applies(workerd, connect):
         lambda: Limiter("a", "5/day leaky-bucket", store=UNUSED),
         lambda: Limiter("a", "5/day fixed-window; 1/9min fixed-window", store=UNUSED),
         lambda: Limiter("a", "5/day fixed-window", store=UNUSED, block="1h"),
+        lambda: middleware(UNUSED, max_wait="1s"),
+        lambda: middleware(UNUSED, count="failures", block="1h"),
         lambda: LoginGuard("login", store=UNUSED),
         lambda: ConcurrencyLimiter("jobs", 2, store=UNUSED),
         lambda: strict(UNUSED).hit("k", rate="5/second"),

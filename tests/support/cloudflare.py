@@ -1,7 +1,7 @@
 """The Worker of cloudflare/, on Cloudflare's own runtime."""
 
+import json
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -34,7 +34,8 @@ class Workerd(Process):
             source = source.replace("export class TidegateRecord", "class RealRecord")
             source += wrapper.read_text()
         (home / "worker.js").write_text(source)
-        shutil.copy(ROOT / "cloudflare/wrangler.json", home)
+        config = json.loads((ROOT / "cloudflare/wrangler.json").read_text())
+        (home / "wrangler.json").write_text(json.dumps(config | {"no_bundle": True}))
         (home / "secrets").write_text("" if token is None else f"TIDEGATE_TOKEN={token}\n")
 
         port = free_port()

@@ -42,7 +42,7 @@ class _Server(Process):
     def sql(self, statement):
         with psycopg.connect(self.url, autocommit=True) as connection:
             cursor = connection.execute(statement)
-            return cursor.fetchall() if cursor.description else None
+            return None if cursor.description is None else cursor.fetchall()
 
     def start(self):
         super().start()
@@ -123,6 +123,7 @@ class PgBouncer(_Server):
             f"[databases]\npostgres = host=127.0.0.1 port={database.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
             f"auth_type = scram-sha-256\nauth_file = {users}\n"
+            "server_login_retry = 1\n"
             f"pool_mode = transaction\ndefault_pool_size = {pool_size}\nserver_round_robin = 1\n",
         )
         Process.__init__(self, [program("pgbouncer"), config], self.port, **self.options)

@@ -17,14 +17,14 @@ from threading import Thread
 from time import monotonic
 from typing import Generic, TypeVar, cast
 
-from tidegate.errors import StoreBusyError, StoreError
+from tidegate.errors import ConfigError, StoreBusyError, StoreError
 from tidegate.stores.forks import ForkSafe
 
 T = TypeVar("T")
 C = TypeVar("C", bound="Connection")
 
-READABLE = select.POLLIN
-WRITABLE = select.POLLOUT
+READABLE: int = getattr(select, "POLLIN", 0)
+WRITABLE: int = getattr(select, "POLLOUT", 0)
 
 Dialogue = Generator[int, None, T]
 """Talks on a connection without blocking, and yields the events it needs before it can go on."""
@@ -36,6 +36,7 @@ SHORTEST_DIAL = 2.0
 """Seconds for each step of connecting, which may go on after its caller has given up."""
 
 _JUST_USED = 0.005
+_PAUSE_AFTER_REFUSAL = 1.0
 
 
 class Connection(ABC):
@@ -43,6 +44,7 @@ class Connection(ABC):
     spent = False
     """Set by a dialogue that ends well, but leaves the connection of no further use."""
     used_at = 0.0
+    waiting_on: asyncio.AbstractEventLoop | None = None
 
     @abstractmethod
     def close(self) -> None: ...
@@ -77,7 +79,7 @@ class Connection(ABC):
         raise _silence(timeout)
 
     async def _aready(self, events: int, timeout: float) -> bool:
-        loop = asyncio.get_running_loop()
+        loop = self.waiting_on = asyncio.get_running_loop()
         woken = loop.create_future()
         timer = loop.call_later(timeout, _resolve, woken, False)
         loop.add_reader(self.fd, _resolve, woken, True)
@@ -87,6 +89,7 @@ class Connection(ABC):
             # The reply may have come while the loop was too busy to look.
             return await woken or self.ready(events, 0)
         finally:
+            self.waiting_on = None
             timer.cancel()
             loop.remove_reader(self.fd)
             if events & WRITABLE:
@@ -101,6 +104,8 @@ class Pool(ForkSafe, Generic[C]):
     """
 
     def __init__(self, dial: Callable[[Callable[[], None]], C], size: int, timeout: float) -> None:
+        if not hasattr(select, "poll"):
+            raise ConfigError("this store runs on Linux and macOS; elsewhere use redis://")
         self._dial = dial
         self._size = size
         self._timeout = timeout
@@ -109,6 +114,7 @@ class Pool(ForkSafe, Generic[C]):
         self._waiters: deque[Future[C]] = deque()
         self._dialling = 0
         self._heard_at = 0.0
+        self._grow_at = 0.0
         super().__init__()
 
     def run(self, talk: Callable[[C], Dialogue[T]], timeout: float | None = None) -> T:
@@ -168,6 +174,7 @@ class Pool(ForkSafe, Generic[C]):
     def _in_line(self) -> Iterator[tuple[Future[C], Iterator[float]]]:
         turn: Future[C] = Future()
         with self.lock:
+            self._close_abandoned()
             self._waiters.append(turn)
             self._serve()
             self._grow()
@@ -209,6 +216,13 @@ class Pool(ForkSafe, Generic[C]):
             connection.close()
             self._grow()
 
+    def _close_abandoned(self) -> None:
+        """A loop that is closed with a task in mid-dialogue never gives its connection back."""
+        for connection in list(self._open):
+            if (loop := connection.waiting_on) and loop.is_closed():
+                self._open.remove(connection)
+                connection.close()
+
     def _serve(self) -> None:
         while self._waiters and (connection := self._pop_idle()):
             self._waiters.popleft().set_result(connection)
@@ -221,6 +235,8 @@ class Pool(ForkSafe, Generic[C]):
             return None
 
     def _grow(self) -> None:
+        if self._open and monotonic() < self._grow_at:
+            return
         if self._dialling < min(len(self._waiters), self._size - len(self._open)):
             Thread(target=self._add_connection, name="tidegate-connect", daemon=True).start()
             self._dialling += 1
@@ -232,6 +248,7 @@ class Pool(ForkSafe, Generic[C]):
             with self.lock:
                 self._dialling -= 1
                 # A server at its limit of connections still serves those it has.
+                self._grow_at = monotonic() + _PAUSE_AFTER_REFUSAL
                 while self._waiters and not self._open and not self._dialling:
                     self._waiters.popleft().set_exception(error)
         else:

@@ -54,7 +54,7 @@ class Wire(Connection):
         self._socket.close()
 
     def swap(self, swaps: list[Swap]) -> Dialogue[list[Reply]]:
-        unsent = b"".join(map(self._request, swaps))
+        unsent = memoryview(b"".join(map(self._request, swaps)))
         received = b""
         replies: list[Reply] = []
         try:
@@ -74,7 +74,7 @@ class Wire(Connection):
             raise StoreError(f"the connection failed: {error}") from None
         return replies
 
-    def _send(self, data: bytes) -> int:
+    def _send(self, data: memoryview) -> int:
         try:
             return self._socket.send(data)
         except BlockingIOError:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import parse_qsl
 
 import psycopg
 from psycopg.conninfo import conninfo_attempts, conninfo_to_dict, make_conninfo
@@ -25,6 +26,11 @@ Settings = dict[str, Any]
 Rows = list[list[str]]
 
 _OWN_OPTIONS = ("table", "pool_size")
+_URL = re.compile(r"(\w+://(?:[^@/\0]*@)?[^?@\0]*)(?:\?([^\0]*))?")
+_MALFORMED = (
+    "the PostgreSQL URL is malformed; write postgresql://user:password@host:5432/database, "
+    "with any @, /, ?, % or space in the password percent-encoded"
+)
 _WAITS = {PollingStatus.READING: READABLE, PollingStatus.WRITING: WRITABLE}
 
 # A lock or statement timed out, a deadlock, an idle transaction was ended, the table was dropped.
@@ -38,26 +44,24 @@ class RolledBackError(StoreBusyError):
 
 def parse_url(url: str) -> tuple[Settings, dict[str, str]]:
     """Return libpq's settings and Tidegate's own options. No error repeats the password."""
-    parts = re.fullmatch(r"(\w+://(?:[^@/]*@)?)([^?@]*)(?:\?(.*))?", url)
-    if parts:
-        start, place, query = parts.groups("")
-        pairs = [pair for pair in query.split("&") if pair]
-        names = {pair.partition("=")[0]: pair for pair in pairs}
-        if not any("@" in name for name in names):
-            known = {*_OWN_OPTIONS, "ssl", *(o.keyword.decode() for o in Conninfo.get_defaults())}
-            options = url_options(f"postgresql://?{query}", known)
-            theirs = "&".join(pair for name, pair in names.items() if name not in _OWN_OPTIONS)
-            try:
-                settings: Settings = conninfo_to_dict(f"{start}{place}?{theirs}")
-            except (psycopg.Error, UnicodeError):
-                pass
-            else:
-                if re.fullmatch(r"[0-9,]*", settings.get("port", "")):
-                    return {"fallback_application_name": "tidegate", **settings}, options
-    raise ConfigError(
-        "the PostgreSQL URL is malformed; write postgresql://user:password@host:5432/database, "
-        "with any @, /, % or space in the password percent-encoded"
-    )
+    parts = _URL.fullmatch(url)
+    if parts is None:
+        raise ConfigError(_MALFORMED)
+    place, query = parts.groups("")
+    if "@" not in query:
+        # Otherwise, what looks like a misspelt option may be part of a password.
+        libpq_options = [option.keyword.decode() for option in Conninfo.get_defaults()]
+        url_options(f"postgresql://?{query}", {*_OWN_OPTIONS, "ssl", *libpq_options})
+    pairs = [pair for pair in query.split("&") if pair]
+    theirs = "&".join(pair for pair in pairs if pair.partition("=")[0] not in _OWN_OPTIONS)
+    try:
+        settings: Settings = conninfo_to_dict(f"{place}?{theirs}")
+    except (psycopg.Error, UnicodeError):
+        raise ConfigError(_MALFORMED) from None
+    if not re.fullmatch(r"[0-9,]*", settings.get("port", "")):
+        raise ConfigError(_MALFORMED)
+    settings.setdefault("fallback_application_name", "tidegate")
+    return settings, dict(parse_qsl(query, keep_blank_values=True))
 
 
 class Wire(Connection):

@@ -5,15 +5,15 @@ This may briefly refuse too much. It never admits too much.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Generator, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from tidegate.algorithms.operations import Admit, Claim, Operation, Outcome, Read, Refund
 from tidegate.errors import NewerFormatError, StoreBusyError, StoreError
+from tidegate.stores.steps import Runner, Steps, arun_steps, run_steps
 
 T = TypeVar("T")
-_Steps = Generator[Operation[Any], Any, T]
 
 
 def run_stepwise(
@@ -21,23 +21,13 @@ def run_stepwise(
 ) -> T:
     """Apply `operation` through `run`, which is only ever given operations on one key.
 
-    If a step fails, the earlier ones are given back, so `run` should fail at once for a server that
+    If a server is away, the earlier steps are given back, so `run` should fail at once for one that
     is known to be down. With `one_server` they are not: asking it again would double the wait.
     """
     if len(operation.keys) == 1:
         return cast("T", run(operation))
-    steps = _admit(cast("Admit", operation).claims, one_server)
-    try:
-        step = next(steps)
-        while True:
-            try:
-                result = run(step)
-            except StoreError as error:
-                step = steps.throw(error)
-            else:
-                step = steps.send(result)
-    except StopIteration as finished:
-        return cast("T", finished.value)
+    claims = cast("Admit", operation).claims
+    return cast("T", run_steps(_admit(SimpleNamespace(run=run), claims, one_server)))
 
 
 async def arun_stepwise(
@@ -48,55 +38,56 @@ async def arun_stepwise(
 ) -> T:
     if len(operation.keys) == 1:
         return cast("T", await arun(operation))
-    steps = _admit(cast("Admit", operation).claims, one_server)
-    try:
-        step = next(steps)
-        while True:
-            try:
-                result = await arun(step)
-            except StoreError as error:
-                step = steps.throw(error)
-            else:
-                step = steps.send(result)
-    except StopIteration as finished:
-        return cast("T", finished.value)
+    claims = cast("Admit", operation).claims
+    return cast("T", await arun_steps(_admit(SimpleNamespace(arun=arun), claims, one_server)))
 
 
-def _admit(claims: Sequence[Claim], one_server: bool) -> _Steps[tuple[bool, list[Outcome]]]:
+def _admit(
+    store: Runner, claims: Sequence[Claim], one_server: bool
+) -> Steps[tuple[bool, list[Outcome]]]:
     admitted = True
     outcomes = []
     refunds = []
     try:
         for claim in claims:
             terms, key, cost, patience = claim
-            outcome = None if admitted else (yield from _look(claim))
+            outcome = None if admitted else (yield from _look(store, claim))
             if outcome is None:
-                fits, (outcome,) = yield Admit((claim,))
+                fits, (outcome,) = yield store, Admit((claim,))
                 admitted = admitted and fits
                 if cost and outcome[0] <= patience:
                     refunds.append(Refund(terms, key, cost, outcome))
             outcomes.append(outcome)
     except StoreError as error:
-        if not one_server or isinstance(error, StoreBusyError | NewerFormatError):
-            yield from _give_back(refunds)
-        raise
+        if one_server and _is_outage(error):
+            refunds.clear()
+        if admitted:
+            yield from _give_back(store, refunds, one_server)
+            raise
+        # A refusal stands whatever fails after it: an outage policy must not turn it into a pass.
+        outcomes += [(0, b"", outcomes[-1][2], b"")] * (len(claims) - len(outcomes))
     if admitted:
         return True, outcomes
-    yield from _give_back(refunds)
+    yield from _give_back(store, refunds, one_server)
     return False, [(wait, spared, now, spared) for wait, _, now, spared in outcomes]
 
 
-def _look(claim: Claim) -> _Steps[Outcome | None]:
+def _look(store: Runner, claim: Claim) -> Steps[Outcome | None]:
     """Weigh a claim without charging it. Return None if its refusal has a block to write."""
     alone = Admit((claim,))
-    record, now = yield Read(alone.keys[0])
+    record, now = yield store, Read(alone.keys[0])
     _, (_, (outcome,)) = alone.apply((record,), now)
     return outcome if outcome[3] == record else None
 
 
-def _give_back(refunds: list[Refund]) -> _Steps[None]:
-    # The refusal stands whatever happens here: an outage policy must not turn it into a pass.
-    with suppress(StoreError):
-        for refund in refunds:
-            with suppress(StoreBusyError):
-                yield refund
+def _give_back(store: Runner, refunds: list[Refund], one_server: bool) -> Steps[None]:
+    for refund in refunds:
+        try:
+            yield store, refund
+        except StoreError as error:
+            if one_server and _is_outage(error):
+                return
+
+
+def _is_outage(error: StoreError) -> bool:
+    return not isinstance(error, StoreBusyError | NewerFormatError)

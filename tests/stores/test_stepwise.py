@@ -1,0 +1,119 @@
+"""Charging and giving back must end where one atomic step would."""
+
+import asyncio
+import random
+
+import pytest
+
+from tidegate import Limiter, open_store
+from tidegate.algorithms.operations import Admit, Refund
+from tidegate.core.rates import ALGORITHMS
+from tidegate.errors import StoreBusyError, StoreError
+from tidegate.stores.stepwise import arun_stepwise, run_stepwise
+from tidegate.testing import FakeClock
+
+
+@pytest.fixture(params=["sync", "async"])
+def stepwise(request):
+    def through_a_loop(run, operation, **options):
+        async def arun(step):
+            return run(step)
+
+        return runner.run(arun_stepwise(arun, operation, **options))
+
+    with asyncio.Runner() as runner:
+        yield run_stepwise if request.param == "sync" else through_a_loop
+
+
+@pytest.fixture
+def store():
+    return open_store("memory://", clock=FakeClock(1_800_000_000))
+
+
+def admit(*limiters):
+    return Admit([(limiter.plan(None), "k", 1, 0) for limiter in limiters])
+
+
+def failing(store, error, name, asked):
+    def run(step):
+        asked.append(step)
+        if step.keys[0][0] == name:
+            raise error
+        return store.run(step)
+
+    return run
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_it_matches_a_transaction_when_nobody_interferes(stepwise, store, seed):
+    chance = random.Random(seed)
+    atomic = open_store("memory://", clock=store.clock)
+    plans = [
+        Limiter(
+            algorithm,
+            f"{chance.randint(2, 6)}/10s",
+            algorithm=algorithm,
+            block=chance.choice([None, "7s"]),
+            shadow=chance.random() < 0.2,
+        ).plan(None)
+        for algorithm in ALGORITHMS
+    ]
+
+    def one_key_only(step):
+        assert len(step.keys) == 1
+        return store.run(step)
+
+    verdicts = set()
+    for _ in range(300):
+        store.clock.advance(chance.choice([0, 0.3, 2, 5]))
+        operation = Admit(
+            [
+                (plan, "k", chance.choice([0, 1, 1, 2, 7]), chance.choice([0, 0, 4_000_000]))
+                for plan in chance.sample(plans, chance.randint(1, 3))
+            ]
+        )
+        result = stepwise(one_key_only, operation)
+        assert result == atomic.run(operation)
+        verdicts.add(result[0])
+    assert verdicts == {True, False}
+
+
+def test_keys_after_a_refusal_are_never_charged(stepwise, store):
+    user, site = Limiter("user", "0/min", store=store), Limiter("site", "5/min", store=store)
+    asked = []
+    assert not stepwise(failing(store, None, None, asked), admit(user, site))[0]
+    assert [type(step).__name__ for step in asked] == ["Admit", "Read"]
+
+
+@pytest.mark.parametrize(
+    ("error", "one_server", "left"),
+    [(StoreBusyError(), True, 5), (StoreError(), False, 5), (StoreError(), True, 4)],
+)
+def test_a_failure_gives_back_unless_the_only_server_is_away(
+    stepwise, store, error, one_server, left
+):
+    site, user = Limiter("site", "5/min", store=store), Limiter("user", "5/min", store=store)
+    with pytest.raises(type(error)):
+        stepwise(failing(store, error, "user", []), admit(site, user), one_server=one_server)
+    assert site.peek("k").remaining == left
+
+
+def test_a_refusal_outlives_a_later_failure(stepwise, store):
+    site, away = Limiter("site", "5/min", store=store), Limiter("away", "5/min", store=store)
+    user = Limiter("user", "1/min", store=store)
+    assert user.hit("k")
+    admitted, outcomes = stepwise(failing(store, StoreError(), "away", []), admit(site, user, away))
+    assert (admitted, [outcome[0] for outcome in outcomes]) == (False, [0, 60_000_000, 0])
+    assert site.peek("k").remaining == 5
+
+
+def test_a_refund_that_fails_stops_no_other(stepwise, store):
+    first, second = Limiter("first", "5/min", store=store), Limiter("second", "5/min", store=store)
+
+    def run(step):
+        if isinstance(step, Refund) and step.keys[0][0] == "first":
+            raise StoreError
+        return store.run(step)
+
+    assert not stepwise(run, admit(first, second, Limiter("none", "0/min")))[0]
+    assert (first.peek("k").remaining, second.peek("k").remaining) == (4, 5)

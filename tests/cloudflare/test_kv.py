@@ -3,11 +3,11 @@ import subprocess
 import sys
 import time
 
+import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.responses import PlainTextResponse
-from starlette.testclient import TestClient
 
 from tests.support.cloudflare import TOKEN
 from tests.support.processes import free_port, wait_until
@@ -157,9 +157,10 @@ async def test_tasks_share_one_read_and_closing_writes_their_counts(faulty, conn
     assert seen_by_a_newcomer(connect, faulty, "10/hour fixed-window", clock) == 1
 
 
-def test_the_middleware_limits_on_kv(workerd, connect):
-    client = TestClient(middleware(connect(workerd.kv_url), count="successes"))
-    assert [client.get("/").status_code for _ in range(3)] == [200, 200, 429]
+async def test_the_middleware_limits_on_kv(workerd, connect):
+    transport = httpx.ASGITransport(middleware(connect(workerd.kv_url), count="successes"))
+    async with httpx.AsyncClient(transport=transport, base_url="http://api.example") as client:
+        assert [(await client.get("/")).status_code for _ in range(3)] == [200, 200, 429]
 
 
 def test_hit_all_shadows_and_penalties(workerd, connect):

@@ -24,10 +24,10 @@ def admits_all(rate, requests):
 
 def needed_by(text, requests):
     (rate,) = parse_rates(text)
-    peak, now = peak_class(rate)(), START * 10**6
+    peak, now = peak_class(rate)(rate.meter), START * 10**6
     for gap, cost, kept in requests:
         now += gap * 1000
-        peak.add(rate.meter, now, cost, kept)
+        peak.add(now, cost, kept)
     return peak.needed
 
 

@@ -14,12 +14,12 @@ from tidegate.core.concurrency import ConcurrencyLimiter
 from tidegate.core.limiter import Limiter
 from tidegate.core.login import LoginGuard
 from tidegate.errors import ConfigError
-from tidegate.web.engine import Engine
+from tidegate.web.engine import Engine, default_engine
 from tidegate.web.matching import Limit
 
 Found = Engine | Limit | Limiter | ConcurrencyLimiter | LoginGuard
 
-_FRAMEWORKS = ("tidegate.web.fastapi", "tidegate.web.flask", "tidegate.web.django")
+_MOST_WRAPPERS = 20
 
 
 def find_in_app(spec: str) -> list[Found]:
@@ -33,6 +33,7 @@ def find_in_app(spec: str) -> list[Found]:
     # isinstance would make lazy proxies, such as Flask's `request`, load their object.
     found = [each for each in gc.get_objects() if issubclass(type(each), Found)]
     del kept_alive
+    found = [each for each in found if each is not default_engine()]
     if not found:
         raise ConfigError(
             f"{spec} has no limits once it is imported; if a factory makes it, write "
@@ -45,9 +46,10 @@ def _load(spec: str) -> Any:
     module, _, attribute = spec.strip().partition(":")
     sys.path.insert(0, os.getcwd())
     try:
-        app = import_module(module.removesuffix(".py").replace("/", "."))
-        if attribute:
-            app = attrgetter(attribute.removesuffix("()"))(app)
+        app: Any = import_module(module.removesuffix(".py").replace("/", "."))
+        if not attribute:
+            return getattr(app, "app", None)
+        app = attrgetter(attribute.removesuffix("()"))(app)
         return app() if attribute.endswith("()") else app
     except Exception as error:
         raise ConfigError(
@@ -56,6 +58,20 @@ def _load(spec: str) -> Any:
 
 
 def _wake(app: Any) -> list[object]:
-    """Build what frameworks put off until the first request."""
-    built = [sys.modules[name].find_limits(app) for name in _FRAMEWORKS if name in sys.modules]
+    """Build what frameworks put off until the first request: middleware, routes and guards."""
+    built: list[object] = []
+    if (django := sys.modules.get("django.apps")) and django.apps.ready:
+        layer = import_module("tidegate.web.django")
+        built += layer.find_limits()
+        backends = import_module("django.contrib.auth").get_backends()
+        if any(isinstance(backend, layer.LoginGuardBackend) for backend in backends):
+            built.append(layer.login_guard())
+    inner = app
+    for _ in range(_MOST_WRAPPERS):
+        packages = {kind.__module__.partition(".")[0] for kind in type(inner).__mro__}
+        if "starlette" in packages:
+            return [*built, *import_module("tidegate.web.starlette").find_limits(app)]
+        if "flask" in packages:
+            return [*built, *import_module("tidegate.web.flask").find_limits(inner)]
+        inner = getattr(inner, "app", None)
     return built

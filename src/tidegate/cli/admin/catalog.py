@@ -103,7 +103,7 @@ def _any_kind(name: str, store: Store) -> Iterator[Target]:
 
 
 def _possible_keys(prefixes: set[int], typed: str) -> list[str]:
-    """A limiter's keys are whatever the app passes: for an address, its group or the whole of it."""
+    """A limiter's key is whatever the app passes, so an address may be grouped or whole."""
     if address_key(typed) == UNKNOWN:
         return [typed, custom_key(typed.strip())]
     return [*(address_key(typed, prefix) for prefix in (*prefixes, 128)), typed]

@@ -110,6 +110,8 @@ def block(
     for target in targets:
         target.block(key, address, duration)
     _report(catalog, targets, name, key, address, as_json)
+    if not (catalog.knows_names or as_json):
+        say("", "The name was not checked. --policy or --app would check it.")
 
 
 def _targets(catalog: Catalog, name: str, address: str | None) -> list[Target]:

@@ -13,7 +13,7 @@ from tidegate.stores.local_directory import DATA_FILE
 from tidegate.stores.memory import MemoryStore
 from tidegate.stores.registry import open_store
 
-UNBOUNDED = "max_keys=99999999999"
+_UNBOUNDED = "max_keys=99999999999"
 
 
 def live_store(store: Store) -> Store:
@@ -25,7 +25,7 @@ def live_store(store: Store) -> Store:
         )
     if isinstance(store, LocalStore):
         # The app's bound may be higher than ours, and looking must never evict its keys.
-        return open_store(f"local://{quote(store.path)}?create=false&{UNBOUNDED}")
+        return open_store(f"local://{quote(store.path)}?create=false&{_UNBOUNDED}")
     return store
 
 

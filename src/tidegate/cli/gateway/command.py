@@ -52,8 +52,8 @@ def serve(
 ) -> None:
     """Decide requests for nginx, Caddy, Traefik or Envoy.
 
-    A gateway asks /nginx, /caddy, /traefik or /envoy/..., and /health is the health check. A changed
-    policy applies within a second; a bad one is logged and the old one stays.
+    A gateway asks /nginx, /caddy, /traefik or /envoy/..., and /health is the health check. A
+    changed policy applies within a second; a bad one is logged and the old one stays.
 
     \b
     Example:

@@ -11,6 +11,7 @@ from tidegate.cli.gateway.reloading import LivePolicy
 from tidegate.cli.gateway.requests import ENVOY, GATEWAYS, NGINX, GatewayRequest
 from tidegate.errors import StoreError
 from tidegate.web.asgi import Scope, Send
+from tidegate.web.drivers import AWAITING
 from tidegate.web.inbox import Receive
 from tidegate.web.refusals import Refusal
 
@@ -43,7 +44,8 @@ class DecisionService:
             return await _reply(send, *self._misconfigured(missing.args[0].decode()))
         engine = self._policy.engine
         try:
-            refusal = await engine.acheck(request)
+            rest = engine.begin(request, None, AWAITING)
+            refusal = None if rest is None else await rest
         except StoreError:
             refusal = request.refusal = Refusal(503, "rate limiting is unavailable", retry_after=1)
         finally:

@@ -16,16 +16,15 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tidegate.cli import options
-from tidegate.cli.admin.live import UNBOUNDED
 from tidegate.cli.output import say, show_json, show_listings
 from tidegate.cli.policies import policy_engine
+from tidegate.cli.replay.clients import ReplayStore
 from tidegate.cli.replay.findings import make_report
 from tidegate.cli.replay.logs import STANDARD_INPUT, Logs
 from tidegate.cli.replay.page import render_page
-from tidegate.cli.replay.rehearsal import LogClock, Rehearsal
+from tidegate.cli.replay.rehearsal import Rehearsal
 from tidegate.cli.replay.report import Report
 from tidegate.errors import ConfigError
-from tidegate.stores.registry import open_store
 from tidegate.web.engine import Engine
 
 
@@ -71,11 +70,10 @@ def replay(
         raise click.UsageError(f"--html {html} would overwrite one of the logs")
     if html and not Path(html).parent.is_dir():
         raise click.UsageError(f"--html {html} is in a directory that does not exist")
-    clock = LogClock()
-    store = open_store(f"memory://?{UNBOUNDED}", clock=clock)
+    store = ReplayStore()
     engine = policy_engine(policy, store, enabled=True) if policy else Engine(rate, store=store)
     with _undisturbed():
-        report = _replay(engine, clock, list(unique.values()), top)
+        report = _replay(engine, store, list(unique.values()), top)
     if html:
         Path(html).write_text(render_page(report), encoding="utf-8")
     if as_json:
@@ -85,7 +83,7 @@ def replay(
         show_listings(report.listings())
 
 
-def _replay(engine: Engine, clock: LogClock, paths: list[str], top: int) -> Report:
+def _replay(engine: Engine, store: ReplayStore, paths: list[str], top: int) -> Report:
     headers = _headers_read_by(engine)
     with TemporaryFile() as scratch, _progress() as progress:
         logs = Logs(headers, scratch)
@@ -94,7 +92,7 @@ def _replay(engine: Engine, clock: LogClock, paths: list[str], top: int) -> Repo
             logs.add(path, lambda lines: progress.advance(task, lines))
         if not logs.requests:
             raise ConfigError(_why_empty(logs))
-        rehearsal = Rehearsal(engine, clock, headers, logs.start, logs.end)
+        rehearsal = Rehearsal(engine, store, headers, logs.start, logs.end)
         progress.update(task, description="Replaying", total=logs.requests, completed=0)
         for entries in logs.in_order():
             rehearsal.run(entries)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from heapq import nsmallest
 
 from tidegate.algorithms.meter import SECOND
+from tidegate.cli.replay.clients import Client
 from tidegate.cli.replay.logs import Logs
 from tidegate.cli.replay.peaks import NO_LIMIT, names_burst
-from tidegate.cli.replay.rehearsal import Client, Rehearsal
+from tidegate.cli.replay.rehearsal import Rehearsal
 from tidegate.cli.replay.report import (
     SHARES,
     ClientReport,
@@ -23,9 +24,9 @@ from tidegate.core.addresses import UNKNOWN
 from tidegate.core.events import describe_key
 from tidegate.core.rates import Rate
 from tidegate.web.engine import Engine
-from tidegate.web.rules import PREFLIGHT, HeaderKey
+from tidegate.web.rules import PREFLIGHT
 
-_PROXY_SHARE = 0.9
+_MOST_PROXIES = 4
 _PROXY_REQUESTS = 100
 
 
@@ -33,7 +34,7 @@ def make_report(engine: Engine, logs: Logs, rehearsal: Rehearsal, top: int) -> R
     rules = []
     for limit in engine.limits.all:
         if limit.limiter:
-            rule, clients = rehearsal.rules[limit.rule.name]
+            rule, clients = limit.rule, rehearsal.clients[limit.rule.name]
             _fold_preflights(clients)
             rates = [_rate(rate, n, clients) for n, rate in enumerate(limit.limiter.rates)]
             refusals = [client.refused for client in clients.values() if client.refused]
@@ -68,12 +69,12 @@ def _fold_preflights(clients: dict[str, Client]) -> None:
             client.refused += extra.refused
             times = client.first_refused, extra.first_refused
             client.first_refused = min(filter(None, times), default=0)
-            for (peak, _), (other, _) in zip(client.peaks, extra.peaks, strict=True):
+            for peak, other in zip(client.peaks, extra.peaks, strict=True):
                 peak.needed = max(peak.needed, other.needed)
 
 
 def _rate(rate: Rate, index: int, clients: dict[str, Client]) -> RateReport:
-    needs = sorted(max(client.peaks[index][0].needed, 1) for client in clients.values())
+    needs = sorted(max(client.peaks[index].needed, 1) for client in clients.values())
     lowest: dict[str, Suggestion | None] = {}
     for label, thousandths in SHARES.items():
         need = needs[(len(needs) * thousandths - 1) // 1000] if needs else NO_LIMIT
@@ -87,7 +88,7 @@ def _rate(rate: Rate, index: int, clients: dict[str, Client]) -> RateReport:
 def _hardest_hit(rehearsal: Rehearsal, top: int) -> list[ClientReport]:
     refused = (
         (-client.refused, name, key, client)
-        for name, (_, clients) in rehearsal.rules.items()
+        for name, clients in rehearsal.clients.items()
         for key, client in clients.items()
         if client.refused
     )
@@ -106,23 +107,21 @@ def _hardest_hit(rehearsal: Rehearsal, top: int) -> list[ClientReport]:
 
 def _notes(engine: Engine, logs: Logs, rehearsal: Rehearsal) -> Iterator[str]:
     """Say where the log could not show what the live middleware would have seen."""
-    for name, (rule, clients) in rehearsal.rules.items():
-        if (
-            isinstance(rule.key, HeaderKey)
-            and clients
-            and clients.keys() <= rehearsal.addresses.keys()
-        ):
+    for limit in engine.limits.all:
+        name = limit.rule.name
+        clients = rehearsal.clients.get(name)
+        if limit.header and clients and clients.keys() <= rehearsal.addresses:
             yield (
-                f"No logged request under rule {name!r} has the header {rule.key.name}, "
+                f"No logged request under rule {name!r} has the header {limit.header.name}, "
                 "so the rule counted by address."
             )
-    for rule in engine.rules:
-        if rule.concurrency is not None:
-            yield f"The concurrency cap of rule {rule.name!r} is not replayed."
-    address, requests = max(rehearsal.addresses.items(), key=lambda item: item[1])
-    suspect = address == UNKNOWN or engine.proxies.describe(address.partition("/")[0]).nearby
-    if suspect and requests >= max(_PROXY_REQUESTS, _PROXY_SHARE * logs.requests):
-        yield (
-            f"Nearly all requests came from {address}. If that is a proxy, name it in a policy's "
-            "trusted_proxies, and log X-Forwarded-For."
-        )
+        if limit.slots:
+            yield f"The concurrency cap of rule {name!r} is not replayed."
+    addresses = rehearsal.addresses
+    if logs.requests >= _PROXY_REQUESTS and len(addresses) <= _MOST_PROXIES:
+        nodes = [engine.proxies.describe(address.partition("/")[0]) for address in addresses]
+        if all(node.nearby or node.key == UNKNOWN for node in nodes):
+            yield (
+                f"All requests came from {', '.join(sorted(addresses))}. A proxy needs a policy "
+                "that names it in trusted_proxies, and X-Forwarded-For in the log."
+            )

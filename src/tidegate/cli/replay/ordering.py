@@ -1,7 +1,7 @@
 """Putting any number of entries in order, in bounded memory.
 
 Servers write a line when a request ends, and rotated files get joined in any order, so no window
-of fixed length is enough. Sorted blocks wait in a temporary file instead, and are merged from there.
+of fixed length is enough. Instead, sorted blocks wait in a temporary file to be merged.
 """
 
 from __future__ import annotations

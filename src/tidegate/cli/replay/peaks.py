@@ -10,10 +10,10 @@ import sys
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
-from typing import Any
 
 from tidegate.algorithms.log import MAX_LOG
 from tidegate.algorithms.meter import Meter
+from tidegate.algorithms.windows import FixedWindow
 from tidegate.core.rates import Rate
 
 NO_LIMIT = sys.maxsize
@@ -21,13 +21,14 @@ NO_LIMIT = sys.maxsize
 
 
 class Peak(ABC):
-    __slots__ = ("needed",)
+    __slots__ = ("meter", "needed")
 
-    def __init__(self) -> None:
+    def __init__(self, meter: Meter) -> None:
+        self.meter = meter
         self.needed = 0
 
     @abstractmethod
-    def add(self, meter: Any, now: int, cost: int, kept: bool) -> None:
+    def add(self, now: int, cost: int, kept: bool) -> None:
         """Fit one more request. Times never go back, and `cost` is at least 1."""
 
 
@@ -40,21 +41,28 @@ class _Bucket(Peak):
 
     __slots__ = ("_corners", "_total")
 
-    def __init__(self) -> None:
-        self.needed = self._total = 0
-        self._corners: list[tuple[int, int]] = []
+    def __init__(self, meter: Meter) -> None:
+        super().__init__(meter)
+        self._total = 0
+        self._corners = [(0, 0)]
 
-    def add(self, meter: Meter, now: int, cost: int, kept: bool) -> None:
-        corners, total, period, needed = self._corners, self._total, meter.period, self.needed
-        if not corners or corners[-1][0] != now:
+    def add(self, now: int, cost: int, kept: bool) -> None:
+        corners, total, period, needed = self._corners, self._total, self.meter.period, self.needed
+        time, spent = corners[0]
+        if (total - spent) * period <= needed * (now - time):
+            # The bucket is full again, so nothing earlier matters.
+            self._corners = [(now, 0)]
+            self._total = cost if kept else 0
+            if cost > needed:
+                self.needed = cost
+            return
+        if corners[-1][0] != now:
             while len(corners) > 1:
-                time, spent = corners[-1]
-                earlier, less = corners[-2]
-                if (spent - less) * (now - time) < (total - spent) * (time - earlier):
+                (earlier, less), (later, more) = corners[-2], corners[-1]
+                if (more - less) * (now - later) < (total - more) * (later - earlier):
                     break
                 corners.pop()
             corners.append((now, total))
-        time, spent = corners[0]
         while True:
             if (total + cost - spent) * period > needed * (period + now - time):
                 needed = self.needed = -((spent - total - cost) * period // (period + now - time))
@@ -74,13 +82,16 @@ class _Burst(Peak):
 
     __slots__ = ("_level", "_time")
 
-    def __init__(self) -> None:
-        self.needed = self._level = self._time = 0
+    def __init__(self, meter: Meter) -> None:
+        super().__init__(meter)
+        self._level = self._time = 0
 
-    def add(self, meter: Meter, now: int, cost: int, kept: bool) -> None:
-        level = max(self._level - (now - self._time) * meter.limit, 0) + cost * meter.period
-        if level > self.needed * meter.period:
-            self.needed = -(-level // meter.period)
+    def add(self, now: int, cost: int, kept: bool) -> None:
+        level = (
+            max(self._level - (now - self._time) * self.meter.limit, 0) + cost * self.meter.period
+        )
+        if level > self.needed * self.meter.period:
+            self.needed = -(-level // self.meter.period)
         if kept:
             self._level, self._time = level, now
 
@@ -88,12 +99,13 @@ class _Burst(Peak):
 class _Spacing(Peak):
     __slots__ = ("_cost", "_time")
 
-    def __init__(self) -> None:
-        self.needed = self._cost = self._time = 0
+    def __init__(self, meter: Meter) -> None:
+        super().__init__(meter)
+        self._cost = self._time = 0
 
-    def add(self, meter: Meter, now: int, cost: int, kept: bool) -> None:
+    def add(self, now: int, cost: int, kept: bool) -> None:
         gap = now - self._time
-        spaced = -(-self._cost * meter.period // gap) if gap else NO_LIMIT
+        spaced = -(-self._cost * self.meter.period // gap) if gap else NO_LIMIT
         self.needed = max(self.needed, cost, spaced if self._cost else 0)
         if kept:
             self._cost, self._time = cost, now
@@ -102,12 +114,14 @@ class _Spacing(Peak):
 class _Window(Peak):
     __slots__ = ("_count", "_end")
 
-    def __init__(self) -> None:
-        self.needed = self._count = self._end = 0
+    def __init__(self, meter: Meter) -> None:
+        super().__init__(meter)
+        self._count = self._end = 0
 
-    def add(self, meter: Any, now: int, cost: int, kept: bool) -> None:
+    def add(self, now: int, cost: int, kept: bool) -> None:
         if now >= self._end:
-            self._count, self._end = 0, meter.window_end(now)
+            assert isinstance(self.meter, FixedWindow)
+            self._count, self._end = 0, self.meter.window_end(now)
         if self._count + cost > self.needed:
             self.needed = self._count + cost
         if kept:
@@ -117,11 +131,12 @@ class _Window(Peak):
 class _TwoWindows(Peak):
     __slots__ = ("_count", "_end", "_previous")
 
-    def __init__(self) -> None:
-        self.needed = self._count = self._end = self._previous = 0
+    def __init__(self, meter: Meter) -> None:
+        super().__init__(meter)
+        self._count = self._end = self._previous = 0
 
-    def add(self, meter: Meter, now: int, cost: int, kept: bool) -> None:
-        period = meter.period
+    def add(self, now: int, cost: int, kept: bool) -> None:
+        period = self.meter.period
         if now >= self._end:
             self._previous = self._count if now < self._end + period else 0
             self._count, self._end = 0, now - now % period + period
@@ -135,14 +150,14 @@ class _TwoWindows(Peak):
 class _Log(Peak):
     __slots__ = ("_times",)
 
-    def __init__(self) -> None:
-        self.needed = 0
+    def __init__(self, meter: Meter) -> None:
+        super().__init__(meter)
         self._times = array("q")
 
-    def add(self, meter: Meter, now: int, cost: int, kept: bool) -> None:
+    def add(self, now: int, cost: int, kept: bool) -> None:
         times = self._times
-        if times and times[0] <= now - meter.period:
-            del times[: bisect_right(times, now - meter.period)]
+        if times and times[0] <= now - self.meter.period:
+            del times[: bisect_right(times, now - self.meter.period)]
         used = len(times) + cost
         if used > self.needed:
             self.needed = used if used <= MAX_LOG else NO_LIMIT

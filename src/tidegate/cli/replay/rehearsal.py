@@ -8,110 +8,114 @@ from functools import lru_cache
 
 from tidegate.algorithms.meter import SECOND
 from tidegate.cli.policies import path_of
+from tidegate.cli.replay.clients import Clients, Decider, ReplayStore, decider
 from tidegate.cli.replay.ordering import Entry
-from tidegate.cli.replay.peaks import peak_class
 from tidegate.cli.replay.report import Timeline
-from tidegate.core.decision import REFUSED, RESERVED, SHADOWED
-from tidegate.core.rates import Rate
-from tidegate.stores.clock import SystemClock
+from tidegate.core.addresses import UNKNOWN
+from tidegate.core.decision import delay
+from tidegate.web.admission import plain_claims
 from tidegate.web.engine import Engine
 from tidegate.web.request import Request
-from tidegate.web.rules import Rule
+from tidegate.web.rules import PREFLIGHT
 
 _MOST_STEPS = 150
 _STEPS = (1, 5, 15, 30, 60, 300, 900, 1800, 3600, 10_800, 21_600, 43_200, 86_400)
+_REMEMBERED_TARGETS = 8192
+_REMEMBERED_CLAIMS = 65_536
 _HOST_NAME = re.compile(r"[0-9_.-]*+[A-Za-z][A-Za-z0-9_.-]*+")
-
-
-class LogClock(SystemClock):
-    """Stands at the time of the request that is being replayed."""
-
-    now = 0
-
-    def time_ns(self) -> int:  # type: ignore[override]
-        return self.now * 1000
-
-
-class Client:
-    """One key under one rule."""
-
-    __slots__ = ("first_refused", "peaks", "refused", "requests")
-
-    def __init__(self, rates: tuple[Rate, ...]) -> None:
-        self.requests = self.refused = self.first_refused = 0
-        self.peaks = [(peak_class(rate)(), rate.meter) for rate in rates]
 
 
 class Rehearsal:
     def __init__(
-        self, engine: Engine, clock: LogClock, headers: list[str], start: int, end: int
+        self, engine: Engine, store: ReplayStore, headers: list[str], start: int, end: int
     ) -> None:
         """`headers` names the values in each entry, whose times run from `start` to `end`."""
         self._engine = engine
-        self._clock = clock
+        self._store = store
         self._headers = headers
-        self.rules: dict[str, tuple[Rule, dict[str, Client]]] = {
-            rule.name: (rule, {}) for rule in engine.rules if rule.rate is not None
-        }
-        self.addresses: dict[str, int] = {}
-        """How many requests came from each."""
+        self._rules = {rule.name: rule for rule in engine.rules}
+        self._coverages: dict[object, int] = {}
+        self._coverage = lru_cache(_REMEMBERED_TARGETS)(self._find_coverage)
+        self._claims: dict[object, tuple[str, Decider]] = {}
+        for limit in engine.limits.all:
+            if limit.limiter:
+                store.rules[limit.rule.name] = Clients(limit.limiter.rates)
+        self.clients = store.rules
+        self.addresses: set[str] = set()
         self.refused_addresses: set[str] = set()
         self.denied = self.delayed = 0
         self.timeline = _empty_timeline(start // SECOND, end // SECOND)
 
     def run(self, entries: Iterable[Entry]) -> None:
-        engine, clock, rules, addresses = self._engine, self._clock, self.rules, self.addresses
-        timeline, names = self.timeline, self._headers
+        """The engine makes the same claims for the same sender under the same plain rules, so it
+        is asked for them once. That nearly halves the time of a line."""
+        coverage, remembered, timeline = self._coverage, self._claims, self.timeline
         start, step = timeline.start * SECOND, timeline.step * SECOND
         for now, _, _, peer, method, target, status, values in entries:
-            clock.now = now
-            headers = dict(zip(names, values, strict=True)) if any(values) else None
-            request = Request(method, _path(target), peer, headers)
-            if not (peer[:1].isdigit() and peer[-1].isdigit()):
-                _meet_odd_peer(engine, request)
-            admitted = engine.rehearse(request, status)
-
-            address = request.client_ip
-            addresses[address] = addresses.get(address, 0) + 1
+            sender = peer, values, coverage(method, target)
+            claims = remembered.get(sender)
+            if claims is None:
+                request = self._request(method, target, peer, values)
+                claims = self._remember_claims(sender, request)
+            if claims is None:
+                admitted = self._decide_in_full(request, status, now)
+                address = request.client_ip
+            else:
+                address, decide = claims
+                admitted = decide(now)
             timeline.requests[(now - start) // step] += 1
             if not admitted:
                 timeline.refused[(now - start) // step] += 1
                 self.refused_addresses.add(address)
-                self.denied += request.denied
-            if request.decision is None:
-                continue
-            flags = 0
-            for part in request.decision.parts:
-                rule, clients = rules[part._plan.name]
-                client = clients.get(part._key)
-                if client is None:
-                    client = clients[part._key] = Client(part._plan.rates)
-                client.requests += 1
-                flags |= part._flags
-                if part._flags & (REFUSED | SHADOWED):
-                    client.refused += 1
-                    client.first_refused = client.first_refused or now
-                if cost := part._cost:
-                    kept = rule.counts is None or rule.counts(status)
-                    for peak, meter in client.peaks:
-                        peak.add(meter, now, cost, kept)
-            if flags & RESERVED:
-                self.delayed += 1
+
+    def _find_coverage(self, method: str, target: str) -> int:
+        """Return a number that is the same for requests with the same rules and costs."""
+        costs = self._engine.limits.match(method, _path(target)).costs
+        return self._coverages.setdefault((method == "OPTIONS", *costs), len(self._coverages))
+
+    def _request(
+        self, method: str, target: str, peer: str, values: tuple[str | None, ...]
+    ) -> Request:
+        headers = {name: value for name, value in zip(self._headers, values, strict=True) if value}
+        if method == "OPTIONS":
+            # Logs seldom hold the header that marks a CORS preflight, and nearly all of these are.
+            headers["access-control-request-method"] = "GET"
+        request = Request(method, _path(target), "" if peer == "unix:" else peer, headers)
+        self._engine.meet(request)
+        if request.client_ip == UNKNOWN and _HOST_NAME.fullmatch(request.node.address):
+            # A server that logs names in place of addresses still saw each as a client of its own.
+            request.client_ip = request.node.address.lower()
+        self.addresses.add(request.client_ip)
+        return request
+
+    def _remember_claims(self, sender: object, request: Request) -> tuple[str, Decider] | None:
+        match = self._engine.limits.match(request.method, request.path)
+        if request.denied or (match.costs and not match.plain):
+            return None
+        space = PREFLIGHT if request.method == "OPTIONS" else ""
+        claims = [] if request.exempt else plain_claims(request, match, space)
+        if len(self._claims) >= _REMEMBERED_CLAIMS:
+            self._claims.clear()
+        clients = [self.clients[plan.name][key] for plan, key, _, _ in claims]
+        found = self._claims[sender] = request.client_ip, decider(claims, clients)
+        return found
+
+    def _decide_in_full(self, request: Request, status: int, now: int) -> bool:
+        self._store.now = now
+        admitted = self._engine.rehearse(request, status)
+        self.denied += request.denied
+        if (decision := request.decision) is not None:
+            self.delayed += delay(decision) > 0
+            for part in decision.parts:
+                counts = self._rules[part.name].counts
+                client = self.clients[part.name][part._key]
+                client.count(now, part._cost, part.would_refuse, not counts or counts(status))
+        return admitted
 
 
-@lru_cache(maxsize=4096)
 def _path(target: str) -> str:
     # nginx and Apache log each byte that is not plain ASCII as \xNN.
-    return path_of(target.replace("\\x5C", "\\").replace("\\x", "%"))
-
-
-def _meet_odd_peer(engine: Engine, request: Request) -> None:
-    if request.peer == "unix:":
-        request.peer = ""
-    elif _HOST_NAME.fullmatch(request.peer):
-        # A server that logs names in place of addresses still saw each as a client of its own.
-        engine.meet(request)
-        request.client_ip = request.peer.lower()
+    return path_of(target.replace("\\x", "%"))
 
 
 def _empty_timeline(first: int, last: int) -> Timeline:

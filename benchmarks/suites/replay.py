@@ -1,0 +1,82 @@
+"""`tidegate replay`, from the start of the process to its report. The target is 10 µs a line."""
+
+import gzip
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import accumulate
+from pathlib import Path
+
+from benchmarks.harness import Row
+
+LINES = 400_000
+CLIENTS = 20_000
+TARGET = "100,000 lines a second"
+AGENT = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0"
+POLICY = Path(__file__).parents[2] / "examples/gateways/policy.toml"
+
+
+def requests(count, clients=CLIENTS):
+    """Yield traffic with a few heavy clients, many distinct paths, and lines a little late."""
+    chance = random.Random(1)
+    addresses = [f"198.{18 + n // 65536}.{n // 256 % 256}.{n % 256}" for n in range(clients)]
+    weights = list(accumulate(1 / rank for rank in range(1, clients + 1)))
+    for number in range(count):
+        (address,) = chance.choices(addresses, cum_weights=weights)
+        item = int(chance.paretovariate(0.3)) % 100_000
+        path = chance.choice(["/", "/app.js", f"/api/items/{item}", f"/search?q={number}"])
+        yield 1_800_000_000 + number / 100 - chance.expovariate(2), address, path
+
+
+def combined(when, address, path):
+    stamp = time.strftime("%d/%b/%Y:%H:%M:%S +0000", time.gmtime(when))
+    return f'{address} - - [{stamp}] "GET {path} HTTP/1.1" 200 512 "-" "{AGENT}"\n'
+
+
+def caddy(when, address, path):
+    headers = {"User-Agent": [AGENT], "Accept": ["*/*"], "Accept-Encoding": ["gzip"]}
+    request = {"remote_ip": address, "method": "GET", "uri": path, "headers": headers}
+    return json.dumps({"level": "info", "ts": when, "request": request, "status": 200}) + "\n"
+
+
+def replay(*arguments):
+    """Return the seconds that a replay takes, and its peak memory in MB."""
+    command = [sys.executable, "-m", "tidegate", "replay", *map(str, arguments)]
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return time.perf_counter() - started, usage.ru_maxrss / 1024
+
+
+def rows():
+    with tempfile.TemporaryDirectory() as directory:
+        plain, short, packed, structured = (Path(directory, name) for name in "abcd")
+        for path, line, count, opener in (
+            (plain, combined, LINES, open),
+            (short, combined, LINES // 4, open),
+            (packed, combined, LINES, gzip.open),
+            (structured, caddy, LINES, open),
+        ):
+            with opener(path, "wt") as file:
+                file.writelines(line(*request) for request in requests(count))
+        rate = ("--rate", "100/minute")
+        for label, arguments in (
+            ("combined format, one rate", (plain, *rate)),
+            ("gzip, one rate", (packed, *rate)),
+            ("Caddy JSON, one rate", (structured, *rate)),
+            ("combined format, three rules by path", (plain, "--policy", POLICY)),
+        ):
+            seconds = min(replay(*arguments)[0] for _ in range(2))
+            yield Row(f"Replay, a line: {label}", seconds / LINES * 1e6, TARGET, 10, 1)
+        yield Row(
+            f"Replay, peak memory for {LINES:,} lines",
+            replay(plain, *rate)[1],
+            "a quarter of the lines",
+            replay(short, *rate)[1],
+            unit="MB",
+        )

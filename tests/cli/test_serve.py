@@ -1,0 +1,204 @@
+import http.client
+import itertools
+import json
+import os
+import re
+import signal
+import socket
+
+import pytest
+
+from tests.support import gateways
+from tests.support.processes import free_port, wait_until
+
+POLICY = """
+trusted_proxies = ["10.0.0.0/8"]
+deny = ["127.0.0.66"]
+
+[[rules]]
+name = "api"
+rate = "2/hour"
+path = "/api"
+methods = ["POST"]
+"""
+_addresses = (f"127.0.1.{number}" for number in itertools.count(1))
+
+
+@pytest.fixture
+def address():
+    """A loopback address whose allowance no other test has used."""
+    return next(_addresses)
+
+
+def ask(port, method, target, headers=(), source="127.0.0.1", body=None):
+    connection = http.client.HTTPConnection("127.0.0.1", port, 30, (source, 0))
+    connection.request(method, target, body, dict(headers))
+    with connection.getresponse() as response:
+        response.body = response.read()
+    connection.close()
+    return response
+
+
+def ask_as_caddy(port, client, target="/api"):
+    headers = {"X-Forwarded-Method": "POST", "X-Forwarded-Uri": target, "X-Forwarded-For": client}
+    return ask(port, "GET", "/caddy", headers)
+
+
+def start(directory, policy, *options):
+    (directory / "policy.toml").write_text(policy)
+    return gateways.service(directory / "policy.toml", f"local://{directory}/store", *options)
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    with start(tmp_path_factory.mktemp("serve"), POLICY, "--workers", 2, "--metrics") as process:
+        process.wait_for(lambda: process.output().count("startup complete") == 2)
+        yield process
+
+
+@pytest.fixture(scope="module", params=["nginx.conf", "Caddyfile"])
+def gateway(request, service, tmp_path_factory):
+    directory, api_port = tmp_path_factory.mktemp("gateway"), free_port()
+    api = f"""server {{
+        listen 127.0.0.1:{api_port};
+        location /private {{ return 403 "from the API"; }}
+        location / {{ return 200 "from the API"; }}
+    }}"""
+    run = gateways.nginx if request.param == "nginx.conf" else gateways.caddy
+    with (
+        gateways.nginx(directory, api, api_port),
+        run(directory, *gateways.example(request.param, service.port, api_port)) as process,
+    ):
+        process.is_nginx = run is gateways.nginx
+        yield process
+
+
+def test_a_client_gets_429_with_retry_after(gateway, address):
+    first, _, third = (
+        ask(gateway.port, "POST", "/api/x?y=1", source=address, body="z" * 99) for _ in range(3)
+    )
+    assert (first.status, first.body) == (200, b"from the API")
+    assert first.headers["RateLimit-Remaining"] == ("1" if gateway.is_nginx else None)
+    assert first.headers["Retry-After"] is first.headers["Cache-Control"] is None
+    assert third.status == 429
+    (wait,) = third.headers.get_all("Retry-After")
+    assert 1700 < int(wait) <= 1800
+    assert json.loads(third.body) == {"error": f"rate limit exceeded, retry in {wait} seconds"}
+    assert third.headers["Content-Type"] == "application/json"
+    assert third.headers["Cache-Control"] == "no-store"
+    assert third.headers["RateLimit-Remaining"] == "0"
+    assert ask(gateway.port, "POST", "/api", source=next(_addresses)).status == 200
+    assert ask(gateway.port, "GET", "/api", source=address).status == 200
+
+
+def test_a_client_cannot_forge_its_address_method_or_path(gateway, address):
+    assert [ask(gateway.port, "POST", "/api", source=address).status for _ in "12"] == [200, 200]
+    forged = {
+        **dict.fromkeys(["X-Forwarded-For", "X_Forwarded_For", "X-Real-IP"], "192.0.2.9"),
+        **dict.fromkeys(["X-Forwarded-Uri", "X-Original-URI"], "/free"),
+        **dict.fromkeys(["X-Forwarded-Method", "X-Original-Method"], "GET"),
+        "Forwarded": "for=192.0.2.9",
+    }
+    dropped = {"Connection": "X-Forwarded-For, X-Forwarded-Uri, X-Original-URI"}
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket"}
+    for headers in (forged, forged | dropped, upgrade, {}):
+        assert ask(gateway.port, "POST", "/api", headers, address).status == 429
+    for target in ("//api", "/%61pi", "/x/../api", "/API/", "/api;x", "http://example.com/api"):
+        assert ask(gateway.port, "POST", target, source=address).status == 429
+
+
+def test_a_denied_address_and_the_apis_own_403(gateway, address):
+    denied = ask(gateway.port, "GET", "/", source="127.0.0.66")
+    assert (denied.status, json.loads(denied.body)) == (403, {"error": "forbidden"})
+    own = ask(gateway.port, "GET", "/private", source=address)
+    assert (own.status, own.body) == (403, b"from the API")
+
+
+def test_a_websocket_handshake_passes(gateway, service, address):
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket"}
+    assert [ask(gateway.port, "GET", "/", upgrade, address).status for _ in "123"] == [200] * 3
+    assert "Unsupported upgrade" not in service.output()
+
+
+def test_the_requests_that_traefik_and_envoy_document(service):
+    headers = {"X-Forwarded-Method": "POST", "X-Forwarded-Uri": "/api?a"}
+    headers["X-Forwarded-For"] = "192.0.2.200, 192.0.2.1, 10.0.0.1"
+    assert ask(service.port, "GET", "/traefik", headers).status == 200
+    headers = {"X-Forwarded-Uri": "/free", "X-Forwarded-For": "192.0.2.201,192.0.2.1"}
+    second, third = (ask(service.port, "POST", "/envoy/api?a", headers) for _ in range(2))
+    assert (second.status, second.headers["RateLimit-Remaining"], third.status) == (200, "0", 429)
+
+
+def test_a_gateway_that_is_set_up_wrongly_admits_nobody(service):
+    assert ask(service.port, "GET", "/").status == 404
+    response = ask(service.port, "GET", "/nginx", {"X-Original-Method": "GET"})
+    assert response.status == 500
+    assert b"x-original-uri" in response.body
+
+
+def test_it_binds_to_one_loopback_address(service):
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.2", service.port))
+
+
+def test_workers_share_limits_and_metrics_and_log_refusals(service):
+    def refused():
+        page = ask(service.port, "GET", "/metrics").body.decode()
+        return sum(map(float, re.findall(r'outcome="refused",rule="api"} (\S+)', page)))
+
+    before = refused()
+    statuses = [ask_as_caddy(service.port, "192.0.2.50").status for _ in range(40)]
+    assert statuses == [200] * 2 + [429] * 38
+    assert {refused() - before for _ in range(10)} == {38}
+    assert "'api' refused " in service.output()
+
+
+def test_a_changed_policy_applies_and_a_bad_one_does_not(tmp_path):
+    def health():
+        return json.loads(ask(service.port, "GET", "/health").body)
+
+    with start(tmp_path, POLICY, "--workers", 2) as service:
+        service.wait_for(lambda: service.output().count("startup complete") == 2)
+        assert health() == {"status": "ok", "policy": "current"}
+        assert [ask_as_caddy(service.port, "::2").status for _ in "123"] == [200, 200, 429]
+        (tmp_path / "policy.toml").write_text(POLICY.replace("2/hour", "3/hour"))
+        wait_until(lambda: service.output().count("reloaded") == 2, "the reload")
+        assert [ask_as_caddy(service.port, "::2").status for _ in "12"] == [200, 429]
+
+        (tmp_path / "policy.toml").write_text(POLICY.replace("2/hour", "9/fortnite"))
+        wait_until(lambda: service.output().count("keeping the old policy") == 2, "the complaint")
+        for worker in re.findall(r"Started server process \[(\d+)\]", service.output()):
+            os.kill(int(worker), signal.SIGKILL)
+        service.wait_for(lambda: service.output().count("startup complete") == 4)
+        assert health() == {"status": "ok", "policy": "stale"}
+        assert ask_as_caddy(service.port, "::2").headers["RateLimit-Limit"] == "3"
+
+
+@pytest.mark.parametrize("on_outage", ["deny", "raise"])
+def test_an_outage_is_a_503_through_nginx(write, tmp_path, on_outage):
+    policy = write("policy.toml", f'on_outage = "{on_outage}"\n{POLICY}')
+    with (
+        gateways.service(policy, f"redis://127.0.0.1:{free_port()}", "--workers", 1) as service,
+        gateways.nginx(
+            tmp_path, *gateways.example("nginx.conf", service.port, free_port())
+        ) as front,
+    ):
+        response = ask(front.port, "POST", "/api")
+    assert (response.status, response.headers["Retry-After"]) == (503, "1")
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (POLICY + 'count = "failures"', "has count, which needs the response"),
+        (POLICY + "concurrency = 2", "has concurrency"),
+        ('store = "memory://"' + POLICY, "--workers 1"),
+    ],
+    ids=["count", "concurrency", "memory"],
+)
+def test_what_it_cannot_enforce_stops_it_from_starting(cli, write, policy, message):
+    assert message in cli("serve", "--policy", write("p.toml", policy), "--workers", 2, status=1)
+
+
+def test_the_example_policy_is_valid(cli):
+    assert "Valid: 3 limits." in cli("check", gateways.EXAMPLES / "policy.toml")

@@ -95,7 +95,9 @@ def standing(
     `refused_cost` is 0 unless the hit was refused.
     """
     slots = load(record, now)
-    held = max(read_mark(slots, BLOCK)[0] - now, read_mark(slots, QUEUE)[0] - now, 0)
+    held = 0
+    if BLOCK in slots or QUEUE in slots:
+        held = max(read_mark(slots, BLOCK)[0], read_mark(slots, QUEUE)[0]) - now
     ranked = []
     for index, meter in enumerate(meters):
         slot = slot_for(meter, slots, now)

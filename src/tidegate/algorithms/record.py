@@ -32,7 +32,7 @@ LIMITED = 30
 BLOCKED = 31
 
 _SEVERAL = FORMAT + b"+"
-_LENGTH = Struct("<I")
+_length, _read_length = Struct("<I").pack, Struct("<I").unpack_from
 _MARK_HEAD = Struct("<QB")
 _LABEL = re.compile(rb"1([a-z])(\d{1,9})(?:\.(\d{1,6}))?/(\d{1,15})(?:/(\d{1,15}))?")
 _LONGEST_LABEL = 64
@@ -49,7 +49,7 @@ _KINDS: tuple[type[Meter], ...] = (
 def load(record: bytes, now: int) -> Slots:
     """Return the slots that still count. Damaged ones are left out, which heals them."""
     slots = {}
-    for slot in _split(record):
+    for slot in split(record):
         family, expires, _ = _identify(slot)
         if now < expires < now + HORIZON:
             slots[family] = slot
@@ -64,16 +64,16 @@ def dump(slots: Slots) -> bytes:
             record = slot
         elif slot:
             if not several:
-                record = _SEVERAL + _LENGTH.pack(len(record)) + record
+                record = _SEVERAL + _length(len(record)) + record
                 several = True
-            record += _LENGTH.pack(len(slot)) + slot
+            record += _length(len(slot)) + slot
     return record
 
 
 def expiry(record: bytes) -> int:
     """Return the time from which a store may forget `record`."""
     latest = 0
-    for slot in _split(record):
+    for slot in split(record):
         expires = _identify(slot)[1]
         if expires > latest:
             latest = expires
@@ -83,7 +83,7 @@ def expiry(record: bytes) -> int:
 def weight(record: bytes, now: int) -> int:
     """Rank how much harm forgetting `record` would do, from EXPIRED to BLOCKED."""
     heaviest = EXPIRED
-    for slot in _split(record):
+    for slot in split(record):
         family, expires, meter = _identify(slot)
         if not now < expires < now + HORIZON:
             continue
@@ -127,7 +127,8 @@ def meter_of(slot: bytes) -> Meter | None:
     return _identify(slot)[2]
 
 
-def _split(record: bytes) -> list[bytes]:
+def split(record: bytes) -> list[bytes]:
+    """Return a record's slots as they are, expired or damaged."""
     if record[:2] != _SEVERAL:
         if b"2" <= record[:1] <= b"9":
             raise NewerFormatError(
@@ -136,11 +137,11 @@ def _split(record: bytes) -> list[bytes]:
             )
         return [record] if record else []
     slots = []
-    start = len(_SEVERAL) + _LENGTH.size
-    while start < len(record):
-        end = start + _LENGTH.unpack_from(record, start - _LENGTH.size)[0]
+    start, size = 6, len(record)
+    while start < size:
+        end = start + _read_length(record, start - 4)[0]
         slots.append(record[start:end])
-        start = end + _LENGTH.size
+        start = end + 4
     return slots
 
 

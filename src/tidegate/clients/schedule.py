@@ -90,7 +90,7 @@ class Schedule:
             return False
         if queue is None:
             return True
-        if exit_ is not None and not self._keep_warm(key, now):
+        if not queue.plain or (exit_ is not None and not self._keep_warm(key, now)):
             return False
         place = None
         try:

@@ -80,7 +80,8 @@ def refusal_flags(plan: Plan) -> int:
 
 
 def _by_shortcut(plan: Plan, key: str, cost: int, patience: int) -> Decision | None:
-    if not 0 < cost <= plan.shortcut_cost:
+    # The shortcut would start a block where this claim would rather wait.
+    if not 0 < cost <= plan.shortcut_cost or (patience and plan.block):
         return None
     try:
         outcome = plan.shortcut(key, cost)
@@ -89,9 +90,9 @@ def _by_shortcut(plan: Plan, key: str, cost: int, patience: int) -> Decision | N
     if outcome is None:
         return None
     wait = outcome[0]
-    if wait and not (plan.plain and patience < wait < HORIZON):
+    if wait and not patience < wait < HORIZON:
         return None
-    decision = make_decision(plan, key, cost, outcome, REFUSED | UNCHARGED if wait else 0)
+    decision = make_decision(plan, key, cost, outcome, refusal_flags(plan) if wait else 0)
     if wait or observers:
         announce(decision)
     return decision

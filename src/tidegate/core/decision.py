@@ -20,6 +20,8 @@ JOINT = 64
 RESERVED = 128
 """Charged at a future time, which the caller has to wait for."""
 
+_NO_RECORD = UNAVAILABLE | BUSY
+
 
 class Decision:
     """Truthy when allowed. With several rates, it speaks for the one that binds.
@@ -27,12 +29,13 @@ class Decision:
     It keeps the record as the store left it, and works figures out only when they are read.
     """
 
-    __slots__ = ("_cost", "_flags", "_key", "_outcome", "_parts", "_plan")
+    __slots__ = ("_cost", "_figures", "_flags", "_key", "_outcome", "_parts", "_plan")
     _plan: Plan
     _key: str
     _cost: int
     _outcome: Outcome
     _flags: int
+    _figures: tuple[Rate, int, int] | None
     _parts: tuple[Decision, ...]
 
     def __bool__(self) -> bool:
@@ -54,7 +57,7 @@ class Decision:
     @property
     def remaining(self) -> int:
         """The largest cost that would pass now."""
-        return figures(self)[1]
+        return (self._figures or figures(self))[1]
 
     @property
     def retry_after(self) -> float:
@@ -67,7 +70,7 @@ class Decision:
     @property
     def reset_after(self) -> float:
         """Seconds until the allowance is whole."""
-        return figures(self)[2] / SECOND
+        return (self._figures or figures(self))[2] / SECOND
 
     @property
     def degraded(self) -> bool:
@@ -119,6 +122,7 @@ def make_decision(plan: Plan, key: str, cost: int, outcome: Outcome, flags: int)
     decision._cost = cost
     decision._outcome = outcome
     decision._flags = flags
+    decision._figures = None
     return decision
 
 
@@ -127,15 +131,17 @@ def join(parts: list[Decision]) -> Decision:
     if len(parts) == 1:
         return parts[0]
     refusals = [part for part in parts if part._flags & REFUSED]
-    if refusals:
-        binding = max(refusals, key=lambda part: part._outcome[0])
-    else:
-        binding = min(parts, key=_slack)
+    binding = max(refusals, key=_wait) if refusals else min(parts, key=_slack)
     joint = make_decision(
         binding._plan, binding._key, binding._cost, binding._outcome, binding._flags | JOINT
     )
+    joint._figures = binding._figures
     joint._parts = tuple(parts)
     return joint
+
+
+def _wait(part: Decision) -> int:
+    return part._outcome[0]
 
 
 def _slack(part: Decision) -> tuple[bool, int, int]:
@@ -146,20 +152,23 @@ def _slack(part: Decision) -> tuple[bool, int, int]:
 
 def figures(decision: Decision) -> tuple[Rate, int, int]:
     """Return the binding rate, what it has left, and the microseconds until it is whole."""
+    if decision._figures:
+        return decision._figures
     plan = decision._plan
     wait, record, now, _ = decision._outcome
     flags = decision._flags
-    if flags & (UNAVAILABLE | BUSY):
-        return plan.rates[0], 0, wait
     if flags & RESERVED:
         now += wait
-    meter = plan.meters[0]
-    if len(plan.meters) == 1 and wait < NEVER and meter.wrote(record):
-        left, reset = meter.status(record, now)
-        return plan.rates[0], left, reset
-    refused_cost = decision._cost if flags & (REFUSED | SHADOWED) else 0
-    index, left, reset = standing(plan.meters, record, now, refused_cost)
-    return plan.rates[index], left, reset
+    index, meters = 0, plan.meters
+    if flags & _NO_RECORD:
+        left, reset = 0, wait
+    elif len(meters) == 1 and wait < NEVER and meters[0].wrote(record):
+        left, reset = meters[0].status(record, now)
+    else:
+        refused_cost = decision._cost if flags & (REFUSED | SHADOWED) else 0
+        index, left, reset = standing(meters, record, now, refused_cost)
+    found = decision._figures = plan.rates[index], left, reset
+    return found
 
 
 def delay(decision: Decision) -> int:

@@ -93,15 +93,14 @@ class Limiter:
                 outcome = plan.shortcut(key, cost)
             except SHORTCUT_ERRORS:
                 outcome = None
-            if outcome is not None and (
-                not (wait := outcome[0]) or (plan.plain and wait < HORIZON)
-            ):
+            if outcome is not None and (wait := outcome[0]) < HORIZON:
                 decision = Decision()
                 decision._plan = plan
                 decision._key = key
                 decision._cost = cost
                 decision._outcome = outcome
-                decision._flags = REFUSED | UNCHARGED if wait else 0
+                decision._flags = refusal_flags(plan) if wait else 0
+                decision._figures = None
                 if wait or observers:
                     announce(decision)
                 return decision

@@ -26,9 +26,9 @@ class Plan(Terms):
         self.outage_rank = shadow, _STRICTEST_FIRST.index(backend.on_outage)
         """Of plans decided together, the lowest goes first, so that its outage policy applies."""
         backend.store.check(self)
-        shortcut = backend.store.shortcut(name, self.meters[0]) if len(rates) == 1 else None
+        shortcut = backend.store.shortcut(self)
         self.shortcut: Shortcut = shortcut or _no_shortcut
         self.shortcut_cost = self.capacity if shortcut else 0
         """The largest cost that `shortcut` takes."""
         self.plain = not block and not shadow
-        """Whether a refusal by `shortcut` is the whole answer."""
+        """Whether a refusal changes nothing and stops the hit."""

@@ -10,7 +10,6 @@ from typing import ClassVar, TypeVar
 from urllib.parse import parse_qsl
 
 from tidegate.algorithms.admission import Terms
-from tidegate.algorithms.meter import Meter
 from tidegate.algorithms.operations import Key, Operation, Outcome
 from tidegate.errors import ConfigError
 from tidegate.stores.clock import SYSTEM_CLOCK, Clock
@@ -60,8 +59,8 @@ class Store(ABC):
     def check(self, terms: Terms) -> None:  # noqa: B027 - exact stores honour all terms
         """Raise ConfigError if this store cannot honour `terms`."""
 
-    def shortcut(self, name: str, meter: Meter) -> Shortcut | None:
-        """Offer a faster way to run one meter's step on records that hold nothing else."""
+    def shortcut(self, terms: Terms) -> Shortcut | None:
+        """Offer a faster way to decide one claim that has no patience, with no network I/O."""
         return None
 
     def hasher(self, name: str) -> blake2s:

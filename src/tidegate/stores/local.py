@@ -12,7 +12,8 @@ from urllib.parse import unquote
 
 import lmdb
 
-from tidegate.algorithms.meter import Meter
+from tidegate.algorithms.admission import Terms
+from tidegate.algorithms.direct import direct_steps
 from tidegate.algorithms.operations import Operation, Outcome
 from tidegate.algorithms.record import BLOCKED
 from tidegate.errors import ConfigError, StoreError
@@ -52,12 +53,13 @@ class LocalStore(Store):
     def run(self, operation: Operation[T]) -> T:
         return self._transact(self._apply, operation)
 
-    def shortcut(self, name: str, meter: Meter) -> Shortcut:
-        files, sweeper, new_hasher = self._files, self._sweeper, self.hasher(name).copy
+    def shortcut(self, terms: Terms) -> Shortcut:
+        files, sweeper, new_hasher = self._files, self._sweeper, self.hasher(terms.name).copy
         lock, time_ns = files.lock, self.clock.time_ns
-        step, label, past_label = meter.step, meter.label, meter.past_label
+        usual, label, past_label, general = direct_steps(terms)
 
         def take(key: str, cost: int) -> Outcome | None:
+            step = usual
             hasher = new_hasher()
             hasher.update(key.encode())
             digest = hasher.digest()
@@ -75,10 +77,10 @@ class LocalStore(Store):
                     sweeper.countdown -= 1
                     record = b""
                 elif not label < record < past_label:
-                    return None
+                    step = general
                 now = time_ns() // 1000
                 wait, charged = step(record, now, cost)
-                if not wait:
+                if charged is not record:
                     txn.put(digest, charged)
                     txn.commit()
                     txn = None

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TypeVar
 
-from tidegate.algorithms.meter import Meter
+from tidegate.algorithms.admission import Terms
+from tidegate.algorithms.direct import direct_steps
 from tidegate.algorithms.operations import Operation, Outcome
 from tidegate.errors import ConfigError
 from tidegate.stores.base import Shortcut, Store, url_options
@@ -58,13 +59,14 @@ class MemoryStore(Store):
             self._sweeper.report(self.location)
         return result
 
-    def shortcut(self, name: str, meter: Meter) -> Shortcut:
+    def shortcut(self, terms: Terms) -> Shortcut:
         with self._guard.lock:
-            table = self._shelf.tables.setdefault(name, {})
+            table = self._shelf.tables.setdefault(terms.name, {})
         lock, time_ns, sweeper = self._guard.lock, self.clock.time_ns, self._sweeper
-        step, label, past_label = meter.step, meter.label, meter.past_label
+        usual, label, past_label, general = direct_steps(terms)
 
         def take(key: str, cost: int) -> Outcome | None:
+            step = usual
             try:
                 lock.acquire()  # `with` would add a tenth to the whole hit
                 record = table.get(key)
@@ -74,7 +76,7 @@ class MemoryStore(Store):
                     sweeper.countdown -= 1
                     record = b""
                 elif not label < record < past_label:
-                    return None
+                    step = general
                 now = time_ns() // 1000
                 wait, charged = step(record, now, cost)
                 table[key] = charged

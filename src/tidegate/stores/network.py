@@ -9,7 +9,7 @@ from functools import cached_property
 from time import monotonic
 from typing import Any, ClassVar, TypeVar, cast
 
-from tidegate.algorithms.meter import Meter
+from tidegate.algorithms.admission import Terms
 from tidegate.algorithms.operations import Admit, Edit, Forget, Operation, Read
 from tidegate.stores.base import Shortcut, Store
 from tidegate.stores.breaker import Breaker
@@ -85,9 +85,9 @@ class NetworkStore(Store):
             refusals.note_verdict(operation, result, asked)
         return result  # type: ignore[no-any-return]
 
-    def shortcut(self, name: str, meter: Meter) -> Shortcut:
+    def shortcut(self, terms: Terms) -> Shortcut:
         """Offer remembered refusals. This does no I/O, so it is safe on an event loop."""
-        return self.refusals.shortcut(name, meter)
+        return self.refusals.shortcut(terms)
 
     def clear(self) -> None:
         try:

@@ -12,7 +12,9 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
-from tidegate.algorithms.meter import SECOND, Meter
+from tidegate.algorithms.admission import Terms
+from tidegate.algorithms.direct import direct_steps
+from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Admit, Block, Key, Operation, Outcome
 from tidegate.algorithms.record import LIMITED, weight
 from tidegate.errors import NewerFormatError
@@ -66,9 +68,9 @@ class Refusals(ForkSafe):
         written, verdict = admit.apply(records, now)
         return None if verdict[0] or written != records else verdict
 
-    def shortcut(self, name: str, meter: Meter) -> Shortcut:
-        find, trusted_time = self.seen.get, self._trusted_time
-        step, wrote = meter.step, meter.wrote
+    def shortcut(self, terms: Terms) -> Shortcut:
+        name, find, trusted_time = terms.name, self.seen.get, self._trusted_time
+        usual, label, past_label, general = direct_steps(terms)
 
         def refuse(key: str, cost: int) -> Outcome | None:
             sighting = find((name, key))
@@ -76,9 +78,10 @@ class Refusals(ForkSafe):
                 return None
             record = sighting[0]
             now = trusted_time(sighting)
-            if now and wrote(record) and (wait := step(record, now, cost)[0]):
-                return wait, record, now, record
-            return None
+            if not now:
+                return None
+            wait, kept = (usual if label < record < past_label else general)(record, now, cost)
+            return (wait, record, now, record) if wait and kept == record else None
 
         return refuse
 

@@ -8,17 +8,19 @@ once, so that nobody sits through two deadlines.
 from __future__ import annotations
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, MutableMapping, Sequence
 from functools import partial
 from threading import Lock
 from time import monotonic
-from typing import Any, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from tidegate.algorithms.operations import Key, Operation
 from tidegate.errors import StoreBusyError
 from tidegate.stores.forks import ForkSafe
 
+R = TypeVar("R")
 T = TypeVar("T")
 
 LARGEST_BATCH = 256
@@ -160,25 +162,31 @@ class _Queue:
         return taken
 
 
-class ThreadBatcher(ForkSafe):
-    """Starts no thread: one of a batch's own callers carries it, while the others sleep.
-
-    At most `width` batches are out at once. A call not settled in `patience` seconds is busy.
-    With `one_key`, a batch holds the calls of one key only, so that a slow key delays no other.
-    """
-
+class _Batcher(ForkSafe, ABC, Generic[R]):
     def __init__(
         self,
-        settle: Callable[[list[Call]], None],
+        settle: Callable[[list[Call]], R],
         *,
         width: int,
         patience: float,
         one_key: bool = False,
     ) -> None:
+        """At most `width` batches are out at once. A call unsettled after `patience` s is busy.
+
+        With `one_key`, a batch holds the calls of one key only, so that a slow key delays no other.
+        """
         self._settle = settle
         self._new_queue = partial(_Queue, width, patience, one_key, self._wake)
         self.after_fork()
         super().__init__()
+
+    @staticmethod
+    @abstractmethod
+    def _wake(call: Call) -> None: ...
+
+
+class ThreadBatcher(_Batcher[None]):
+    """Starts no thread: one of a batch's own callers carries it, while the others sleep."""
 
     def after_fork(self) -> None:
         self._queue = self._new_queue()
@@ -248,24 +256,11 @@ class ThreadBatcher(ForkSafe):
             call.waiter.release()
 
 
-class TaskBatcher(ForkSafe):
+class TaskBatcher(_Batcher[Coroutine[Any, Any, None]]):
     """The same for tasks, with a queue for each event loop.
 
     A batch runs in a task of its own, so cancelling a caller disturbs no connection.
     """
-
-    def __init__(
-        self,
-        settle: Callable[[list[Call]], Coroutine[Any, Any, None]],
-        *,
-        width: int,
-        patience: float,
-        one_key: bool = False,
-    ) -> None:
-        self._settle = settle
-        self._new_queue = partial(_Queue, width, patience, one_key, self._wake)
-        self.after_fork()
-        super().__init__()
 
     def after_fork(self) -> None:
         self._queues: WeakKeyDictionary[asyncio.AbstractEventLoop, _Queue] = WeakKeyDictionary()

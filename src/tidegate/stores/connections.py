@@ -22,6 +22,7 @@ from tidegate.stores.forks import ForkSafe
 
 T = TypeVar("T")
 C = TypeVar("C", bound="Connection")
+_Loop = asyncio.AbstractEventLoop | None
 
 READABLE: int = getattr(select, "POLLIN", 0)
 WRITABLE: int = getattr(select, "POLLOUT", 0)
@@ -44,7 +45,7 @@ class Connection(ABC):
     spent = False
     """Set by a dialogue that ends well, but leaves the connection of no further use."""
     used_at = 0.0
-    waiting_on: asyncio.AbstractEventLoop | None = None
+    lent_to: _Loop = None
 
     @abstractmethod
     def close(self) -> None: ...
@@ -79,7 +80,7 @@ class Connection(ABC):
         raise _silence(timeout)
 
     async def _aready(self, events: int, timeout: float) -> bool:
-        loop = self.waiting_on = asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
         woken = loop.create_future()
         timer = loop.call_later(timeout, _resolve, woken, False)
         loop.add_reader(self.fd, _resolve, woken, True)
@@ -89,7 +90,6 @@ class Connection(ABC):
             # The reply may have come while the loop was too busy to look.
             return await woken or self.ready(events, 0)
         finally:
-            self.waiting_on = None
             timer.cancel()
             loop.remove_reader(self.fd)
             if events & WRITABLE:
@@ -111,7 +111,7 @@ class Pool(ForkSafe, Generic[C]):
         self._timeout = timeout
         self._open: set[C] = set()
         self._idle: list[C] = []
-        self._waiters: deque[Future[C]] = deque()
+        self._waiters: deque[tuple[Future[C], _Loop]] = deque()
         self._dialling = 0
         self._heard_at = 0.0
         self._grow_at = 0.0
@@ -120,7 +120,7 @@ class Pool(ForkSafe, Generic[C]):
     def run(self, talk: Callable[[C], Dialogue[T]], timeout: float | None = None) -> T:
         connection = self._take_idle()
         if connection is None:
-            with self._in_line() as (turn, waits):
+            with self._in_line(None) as (turn, waits):
                 for seconds in waits:
                     wait([turn], seconds)
                 connection = turn.result()
@@ -133,14 +133,16 @@ class Pool(ForkSafe, Generic[C]):
         return result
 
     async def arun(self, talk: Callable[[C], Dialogue[T]]) -> T:
+        loop = asyncio.get_running_loop()
         connection = self._take_idle()
         if connection is None:
-            with self._in_line() as (turn, waits):
+            with self._in_line(loop) as (turn, waits):
                 served = asyncio.wrap_future(turn)
                 served.add_done_callback(lambda done: done.cancelled() or done.exception())
                 for seconds in waits:
                     await asyncio.wait([served], timeout=seconds)
                 connection = turn.result()
+        connection.lent_to = loop
         try:
             result = await connection.aconverse(talk(connection), self._timeout)
         except BaseException:
@@ -171,11 +173,11 @@ class Pool(ForkSafe, Generic[C]):
         return None
 
     @contextmanager
-    def _in_line(self) -> Iterator[tuple[Future[C], Iterator[float]]]:
+    def _in_line(self, loop: _Loop) -> Iterator[tuple[Future[C], Iterator[float]]]:
         turn: Future[C] = Future()
         with self.lock:
             self._close_abandoned()
-            self._waiters.append(turn)
+            self._waiters.append((turn, loop))
             self._serve()
             self._grow()
         try:
@@ -183,8 +185,9 @@ class Pool(ForkSafe, Generic[C]):
         except BaseException:
             with self.lock:
                 if turn.cancel():
-                    self._waiters.remove(turn)
+                    self._waiters.remove((turn, loop))
                 elif not turn.exception():
+                    turn.result().lent_to = None
                     self._idle.append(turn.result())
                     self._serve()
             raise
@@ -202,6 +205,7 @@ class Pool(ForkSafe, Generic[C]):
 
     def _put_back(self, connection: C) -> None:
         connection.used_at = self._heard_at = monotonic()
+        connection.lent_to = None
         with self.lock:
             if connection in self._open and not connection.spent:
                 self._idle.append(connection)
@@ -219,13 +223,14 @@ class Pool(ForkSafe, Generic[C]):
     def _close_abandoned(self) -> None:
         """A loop that is closed with a task in mid-dialogue never gives its connection back."""
         for connection in list(self._open):
-            if (loop := connection.waiting_on) and loop.is_closed():
+            if (loop := connection.lent_to) and loop.is_closed():
                 self._open.remove(connection)
                 connection.close()
 
     def _serve(self) -> None:
         while self._waiters and (connection := self._pop_idle()):
-            self._waiters.popleft().set_result(connection)
+            turn, connection.lent_to = self._waiters.popleft()
+            turn.set_result(connection)
 
     def _pop_idle(self) -> C | None:
         """Safe without the lock."""
@@ -250,7 +255,7 @@ class Pool(ForkSafe, Generic[C]):
                 # A server at its limit of connections still serves those it has.
                 self._grow_at = monotonic() + _PAUSE_AFTER_REFUSAL
                 while self._waiters and not self._open and not self._dialling:
-                    self._waiters.popleft().set_exception(error)
+                    self._waiters.popleft()[0].set_exception(error)
         else:
             with self.lock:
                 self._dialling -= 1

@@ -151,7 +151,14 @@ async def _decide(io: Driver, request: Request, claims: list[PlanClaim], queue: 
             # One that need not wait still lets those who did go first.
             if not decision or not (delay(decision) or tails):
                 return decision
-            due = await io.wait_turn(request, decision)
+            try:
+                due = await io.wait_turn(request, decision)
+            except ClientLeftError:
+                # The place itself comes back once nobody is behind it. Other charges need not wait.
+                for part in decision.parts:
+                    if not delay(part):
+                        await _give_back(io, part)
+                raise
         finally:
             queue.waiting.discard(request)
         if due and not request.has_left():

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import suppress
 from typing import Any, Unpack
 
+from tidegate.core.decision import Decision
 from tidegate.errors import RateLimitExceeded
 from tidegate.web.drivers import AWAITING
 from tidegate.web.engine import Engine, Options
@@ -45,7 +47,7 @@ class RateLimitMiddleware:
             return
         inner = dict(scope)
         request = inner[KEY] = ASGIRequest(inner, receive)
-        exchange = Exchange(request, send, scope)
+        exchange = Exchange(request, send, scope, refuses=True)
         try:
             rest = self.engine.begin(request, None, AWAITING)
             refusal = None if rest is None else await rest
@@ -55,7 +57,10 @@ class RateLimitMiddleware:
                 except RateLimitExceeded as error:
                     if exchange.started:
                         raise
-                    refusal = await (request.engine or self.engine).arefuse(request, error.decision)
+                    exchange.raised = error.decision
+            if exchange.raised is not None:
+                decision, exchange.raised = exchange.raised, None
+                refusal = await (request.engine or self.engine).arefuse(request, decision)
             if refusal is not None:
                 await send_refusal(refusal, inner, request.receive, exchange.send)
         except Exception:
@@ -84,16 +89,27 @@ class RateLimitMiddleware:
 class Exchange:
     """Passes a response on, unbuffered, adding the headers and freeing slots when it ends."""
 
-    __slots__ = ("_outer_scope", "_request", "_send", "_watcher", "started")
+    __slots__ = ("_outer_scope", "_refuses", "_request", "_send", "_watcher", "raised", "started")
 
-    def __init__(self, request: ASGIRequest, send: Send, outer_scope: Scope) -> None:
+    def __init__(
+        self, request: ASGIRequest, send: Send, outer_scope: Scope, *, refuses: bool = False
+    ) -> None:
+        self._refuses = refuses
         self._request = request
         self._send = send
         self._outer_scope = outer_scope
         self._watcher: asyncio.Future[None] | None = None
         self.started = False
+        self.raised: Decision | None = None
+        """A refusal that the app raised. With `refuses`, the owner is to answer it."""
 
     def send(self, message: Message) -> Awaitable[None]:
+        if not self.started and (self.raised is not None or message.get("status") == 500):
+            # A Starlette app inside this one sends its error page while it handles the exception.
+            if self._refuses and isinstance(error := sys.exception(), RateLimitExceeded):
+                self.raised = error.decision
+            if self.raised is not None:
+                return _drop()
         request = self._request
         if request.unsettled or request.held:
             return self._send_and_account(message)
@@ -146,6 +162,10 @@ class Exchange:
         if inbox := self._request.listen():
             await inbox.until_left()
             await asyncio.shield(engine.afinish(self._request))
+
+
+async def _drop() -> None:
+    pass
 
 
 async def send_refusal(refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:

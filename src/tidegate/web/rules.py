@@ -106,7 +106,9 @@ class Rule:
             self.methods = None if methods is None else _methods(methods)
             self.counts = _status_test(count)
             """Whether a response's status keeps the charge, or None if all do."""
-            self.max_wait = parse_duration(max_wait or 0, "max_wait", zero=True)
+            self.max_wait = parse_duration(
+                0 if max_wait is None else max_wait, "max_wait", zero=True
+            )
             """In microseconds."""
             self._check()
         except ConfigError as error:
@@ -144,9 +146,8 @@ class Rule:
     def _check(self) -> None:
         if self.rate is None and self.concurrency is None:
             raise ConfigError("it needs a rate such as '100/minute', or concurrency=N, or both")
-        parse_rates(self.rate if self.rate and not callable(self.rate) else "1/s", self.algorithm)
-        if self.rate == "":
-            raise ConfigError("the rate is empty; write one such as '100/minute'")
+        rate = "1/second" if self.rate is None or callable(self.rate) else self.rate
+        parse_rates(rate, self.algorithm)
         if self.rate is None and (self.counts or self.block is not None or self.cost != 1):
             raise ConfigError("cost, count and block apply to a rate; add one, or leave them out")
         if self.concurrency is not None and not (_is_count(self.concurrency) and self.concurrency):

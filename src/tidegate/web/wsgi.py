@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from tidegate.errors import RateLimitExceeded
 from tidegate.web.drivers import BLOCKING, run_now
-from tidegate.web.engine import Engine, Options
+from tidegate.web.engine import Engine, Options, default_engine
 from tidegate.web.headers import replacing
 from tidegate.web.matching import Rules
 from tidegate.web.refusals import Refusal
-from tidegate.web.request import KEY, WSGIRequest
+from tidegate.web.request import KEY, WSGIRequest, request_of
 
 
 class RateLimitMiddleware:
@@ -24,6 +25,7 @@ class RateLimitMiddleware:
     ) -> None:
         self.app = app
         self.engine = Engine(rules, **options)
+        _keep_from_error_page(getattr(app, "__self__", app))
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         request = environ.get(KEY)
@@ -120,6 +122,22 @@ class _Exchange:
                 self.body.close()
         finally:
             self._engine.finish(self._request)
+
+
+def _keep_from_error_page(app: Any) -> None:
+    """Flask would turn a RateLimitExceeded into a 500 before it reached the middleware."""
+    handlers = getattr(app, "error_handler_spec", None)
+    if isinstance(handlers, defaultdict):
+        handlers[None][None].setdefault(RateLimitExceeded, _answer_refusal)
+
+
+def _answer_refusal(error: RateLimitExceeded) -> WSGIApplication:
+    def answer(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        request = request_of(environ)
+        refusal = (request.engine or default_engine()).refuse(request, error.decision)
+        return send_refusal(refusal, environ, start_response)
+
+    return answer
 
 
 def send_refusal(refusal: Refusal, environ: Any, start_response: StartResponse) -> Iterable[bytes]:

@@ -1,0 +1,180 @@
+from ipaddress import ip_address, ip_network
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.web.sites import CLIENT, Site, environ_for, http_scope
+from tidegate import client_ip
+from tidegate.core.addresses import address_key, parse_address
+from tidegate.web import Request
+from tidegate.web.networks import Networks
+from tidegate.web.proxies import Proxies
+
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+PROXY = "10.0.0.1"
+XFF = "X-Forwarded-For"
+
+
+def seen(site, peer, headers, port=None, **options):
+    found = []
+    app = site(None, lambda carrier: found.append(client_ip(carrier)), **options)
+    app.get(peer=peer, headers=headers, **({} if port is None else {"port": port}))
+    return found[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("192.0.2.1:51234", "192.0.2.1"),
+        ("[2001:DB8:0:1ff::1]:443", "2001:db8:0:100::/56"),
+        ("fe80::1%eth0", "fe80::/56"),
+        ("::ffff:192.0.2.1", "192.0.2.1"),
+        ("64:ff9b::c000:201", "192.0.2.1"),
+        ("2002:c000:201::1", "192.0.2.1"),
+        ("::1", "::1"),
+        *[(junk, "unknown") for junk in ("", "_hidden", "1.2.3", "01.2.3.4", "[::1", "a\0b", "é")],
+    ],
+)
+def test_spellings_of_an_address(text, key):
+    assert address_key(text) == address_key(key) == key
+
+
+def test_forwarding_headers_are_ignored_until_a_proxy_is_declared(site):
+    app = site("2/minute")
+    assert [app.get(headers={XFF: f"192.0.2.{n}"}).status for n in range(3)] == [200, 200, 429]
+
+
+@pytest.mark.parametrize(
+    ("trusted", "peer", "lines", "client"),
+    [
+        (["10.0.0.0/8"], PROXY, ["6.6.6.6, 192.0.2.1, 10.0.0.2"], "192.0.2.1"),
+        (["10.0.0.0/8"], PROXY, ["6.6.6.6", "192.0.2.1:5001", "10.0.0.2"], "192.0.2.1"),
+        (["10.0.0.0/8"], "::ffff:10.0.0.1", ["[2001:db8::1]:443"], "2001:db8::/56"),
+        (["10.0.0.0/8"], CLIENT, ["6.6.6.6"], CLIENT),
+        (["10.0.0.0/8"], PROXY, [], PROXY),
+        (["10.0.0.0/8"], PROXY, ["10.0.0.3, 10.0.0.2"], "10.0.0.3"),
+        (["10.0.0.0/8"], PROXY, ["6.6.6.6, junk"], "unknown"),
+        (["10.0.0.0/8"], PROXY, ["6.6.6.6," + "10.0.0.2," * 40 + PROXY], "unknown"),
+        (["10.0.0.0/8"], PROXY, ["x" * 1_000_000 + ", 192.0.2.1"], "192.0.2.1"),
+        (["10.0.0.0/8"], None, ["192.0.2.1"], "unknown"),
+        (["::ffff:10.0.0.0/104"], PROXY, ["192.0.2.1"], "192.0.2.1"),
+        ("private, Loopback", "::1", ["192.0.2.1, fd00::1"], "192.0.2.1"),
+        (["unix"], None, ["192.0.2.1"], "192.0.2.1"),
+        (["unix"], None, ["6.6.6.6, "], "unknown"),
+        (["unix"], "unknown", ["6.6.6.6"], "unknown"),
+        (2, CLIENT, ["6.6.6.6, 192.0.2.1, 203.0.113.9"], "192.0.2.1"),
+        (2, None, ["192.0.2.1"], "192.0.2.1"),
+        (1, CLIENT, [], CLIENT),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_the_client_behind_proxies(site, trusted, peer, lines, client):
+    assert seen(site, peer, [(XFF, line) for line in lines], trusted_proxies=trusted) == client
+
+
+@pytest.mark.parametrize(
+    ("value", "client"),
+    [
+        ('for=192.0.2.1;proto=https, For="[2001:db8::1]:443", for=10.0.0.2', "2001:db8::/56"),
+        ('for="6.6.6.6, for=192.0.2.1', "192.0.2.1"),
+        ('for=192.0.2.1;host="x,for=6.6.6.6;a="', "192.0.2.1"),
+        ('by=x; for="192.0.2.1:_port"', "192.0.2.1"),
+        ("for=6.6.6.6, for=_hidden", "unknown"),
+        ("for=6.6.6.6, proto=https", "unknown"),
+        ("for=192.0.2.1;for=6.6.6.6", "unknown"),
+    ],
+)
+def test_forwarded(site, value, client):
+    headers = {"Forwarded": value, XFF: "6.6.6.6"}
+    assert seen(site, PROXY, headers, trusted_proxies="private", proxy_header="Forwarded") == client
+
+
+def test_only_the_named_header_is_read(site):
+    options = {"trusted_proxies": [PROXY], "proxy_header": "CF-Connecting-IP"}
+    assert seen(site, PROXY, {"CF-Connecting-IP": "192.0.2.1"}, **options) == "192.0.2.1"
+    assert seen(site, PROXY, {XFF: "6.6.6.6"}, **options) == PROXY
+    assert seen(site, CLIENT, {"CF-Connecting-IP": "6.6.6.6"}, **options) == CLIENT
+
+
+def asgi_site(*args, **options):
+    return Site("asgi", *args, **options)
+
+
+def test_an_underscored_header_is_another_header():
+    lines = [(XFF, "192.0.2.1"), ("X_Forwarded_For", "6.6.6.6")]
+    assert seen(asgi_site, PROXY, lines, trusted_proxies=[PROXY]) == "192.0.2.1"
+
+
+@pytest.mark.parametrize(
+    ("options", "chain", "peer", "port", "client"),
+    [
+        ({}, "6.6.6.6, 192.0.2.1", "192.0.2.1", 0, "192.0.2.1"),
+        ({"trusted_proxies": ["loopback", PROXY]}, f"192.0.2.1, {PROXY}", PROXY, 0, "192.0.2.1"),
+        ({"trusted_proxies": 2}, f"6.6.6.6, 192.0.2.1, {PROXY}", PROXY, 0, "192.0.2.1"),
+        ({"proxy_header": "X-Real-IP"}, "6.6.6.6", "6.6.6.6", 0, "192.0.2.9"),
+        ({"proxy_header": "X-Real-IP"}, "6.6.6.6:77", "6.6.6.6", 77, "unknown"),
+    ],
+)
+def test_a_peer_that_the_server_has_rewritten(options, chain, peer, port, client):
+    headers = {XFF: chain, "X-Real-IP": "192.0.2.9"}
+    options = {"trusted_proxies": "loopback", **options}
+    assert seen(asgi_site, peer, headers, port, **options) == client
+
+
+def test_ipv6_is_grouped(site):
+    peers = ["2001:db8:0:1::1", "2001:db8:0:2::1"]
+    for options, second in (({}, 429), ({"ipv6_prefix": 64}, 200)):
+        app = site("1/minute", **options)
+        assert [app.get(peer=peer).status for peer in peers] == [200, second]
+
+
+def test_allow_and_deny(site):
+    app = site(
+        "0/minute", allow=["192.0.2.0/24", "2001:db8::1"], deny="192.0.2.66", trusted_proxies=1
+    )
+    clients = ["192.0.2.1", "::ffff:192.0.2.66", "2001:db8::1", "2001:db8::2", "junk"]
+    replies = [app.get(headers={XFF: client}) for client in clients]
+    assert [reply.status for reply in replies] == [200, 403, 200, 429, 429]
+    assert "retry-after" not in replies[1].headers
+    assert app.handled == 2
+
+
+@pytest.mark.parametrize(("peer", "fix"), [(PROXY, f"'{PROXY}'"), (None, "'unix'")])
+def test_an_undeclared_proxy_is_logged_once_with_the_fix(site, caplog, peer, fix):
+    app = site("9/minute")
+    app.get(peer=peer)
+    app.get(peer=CLIENT, headers={XFF: "192.0.2.1"})
+    assert not caplog.records
+    app.statuses(3, peer=peer, headers={XFF: "192.0.2.1"})
+    assert [f"add {fix} to trusted_proxies" in line for line in caplog.messages] == [True]
+
+
+def test_client_ip_takes_any_request_with_no_middleware():
+    import starlette.requests
+    import werkzeug
+
+    scope, environ = http_scope(headers={XFF: "6.6.6.6"}), environ_for()
+    requests = [scope, environ, starlette.requests.Request(scope), werkzeug.Request(environ)]
+    assert [client_ip(request) for request in requests] == [CLIENT] * 4
+    with pytest.raises(TypeError, match="expected a web framework's request"):
+        client_ip("192.0.2.1")
+
+
+@SEEDED
+@given(st.text(' ,;="\\[]:.0123456789for_%\0é'), st.ip_addresses(v=4))
+def test_nothing_that_a_client_writes_changes_what_its_proxy_appends(junk, address):
+    for name, entry in (("x-forwarded-for", "{}"), ("forwarded", 'for="{}:80";proto=http')):
+        proxies = Proxies("unix", name)
+        request = Request("GET", "/", "", {name: f"{junk}, {entry.format(address)}"})
+        assert proxies.client(request).key == str(address)
+        alone = proxies.client(Request("GET", "/", "", {name: junk})).key
+        assert address_key(alone) == alone
+
+
+@SEEDED
+@given(st.ip_addresses(v=4), st.integers(0, 32), st.integers(0, 31))
+def test_networks_agree_with_the_standard_library(address, prefix, bit):
+    network = ip_network((address, prefix), strict=False)
+    neighbour = ip_address(int(address) ^ 1 << bit)
+    assert (parse_address(str(neighbour)) in Networks(network, "allow")) == (neighbour in network)

@@ -1,0 +1,171 @@
+"""What is particular to ASGI or to WSGI."""
+
+import asyncio
+import subprocess
+import sys
+
+import fastapi
+import flask
+import pytest
+
+from tests.web.sites import Site, Visit, call_wsgi, environ_for, http_scope, let_tasks_run
+from tidegate import LoginGuard, Rule, client_ip, header
+from tidegate.web import asgi, wsgi
+
+
+def test_importing_the_middleware_loads_no_framework():
+    code = "import sys, tidegate.web.asgi, tidegate.web.wsgi; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"starlette", "fastapi", "flask", "werkzeug", "django", "redis"} & set(loaded)
+
+
+async def test_lifespan_passes_through():
+    calls = []
+
+    async def app(*arguments):
+        calls.append(arguments)
+
+    await asgi.RateLimitMiddleware(app, "0/minute")({"type": "lifespan"}, "receive", "send")
+    assert calls == [({"type": "lifespan"}, "receive", "send")]
+
+
+async def test_a_stream_is_not_buffered():
+    go_on = asyncio.Event()
+    start = {"type": "http.response.start", "status": 200, "trailers": True}
+    rest = [{"type": "http.response.body", "body": b"%d" % n, "more_body": n < 2} for n in range(3)]
+    rest.append({"type": "http.response.trailers", "headers": []})
+
+    async def app(scope, receive, send):
+        await send(start)
+        await go_on.wait()
+        for message in rest:
+            await send(message)
+
+    visit = Visit(asgi.RateLimitMiddleware(app, "5/minute"))
+    await let_tasks_run()
+    assert [(b"ratelimit-limit", b"5") in message["headers"] for message in visit.sent] == [True]
+    go_on.set()
+    await visit.task
+    assert visit.sent[1:] == rest
+    assert "headers" not in start
+
+
+@pytest.mark.parametrize(
+    ("root", "path", "status"),
+    [("/api", "/api/x", 429), ("/api", "/x", 429), ("/x", "/x/y", 200), ("/", "/x", 429)],
+)
+def test_root_path(root, path, status):
+    site = Site("asgi", [Rule("x", "0/minute", path="/x")])
+    assert site.get(path, root_path=root).status == status
+
+
+def test_a_second_header_line_is_not_a_new_key():
+    site = Site("asgi", [Rule("plan", "1/minute", key=header("X-API-Key", verified=True))])
+    lines = [[("X-API-Key", "real"), ("x-api-key", junk)] for junk in "ab"]
+    assert [site.get(headers=each).status for each in lines] == [200, 429]
+
+
+async def test_outer_middleware_sees_the_route_and_nothing_of_ours():
+    app = fastapi.FastAPI()
+    app.get("/items/{number}")(lambda number: number)
+    app.add_middleware(asgi.RateLimitMiddleware, rules="5/minute")
+    scope = http_scope("/items/1")
+    await Visit(app, scope).reply()
+    assert (scope["route"].path, "tidegate" in scope) == ("/items/{number}", False)
+
+
+@pytest.mark.parametrize("extensions", [{"websocket.http.response": {}}, None])
+async def test_websocket_handshakes(extensions):
+    async def app(scope, receive, send):
+        await receive()
+        await send({"type": "websocket.accept"})
+
+    async def connect():
+        scope = http_scope(type="websocket", extensions=extensions)
+        del scope["method"]
+        visit = Visit(limited, scope, body=())
+        visit.incoming.put_nowait({"type": "websocket.connect"})
+        await visit.task
+        return visit.sent
+
+    limited = asgi.RateLimitMiddleware(app, "1/hour")
+    (accept,), refusal = await connect(), await connect()
+    assert (b"ratelimit-remaining", b"0") in accept["headers"]
+    if extensions:
+        assert [(message["type"], message.get("status")) for message in refusal] == [
+            ("websocket.http.response.start", 429),
+            ("websocket.http.response.body", None),
+        ]
+        assert b"retry-after" in dict(refusal[0]["headers"])
+    else:
+        assert [message["type"] for message in refusal] == ["websocket.close"]
+
+
+def fail_to_log_in(request):
+    with LoginGuard("login", failures="1/hour").attempt("alice", client_ip(request)):
+        return "wrong password"
+
+
+@pytest.mark.parametrize("placing", ["added", "wrapped", "mounted"])
+async def test_a_login_refusal_gets_past_starlettes_error_page(placing):
+    app = inner = fastapi.FastAPI()
+
+    @inner.get("/")
+    async def login(request: fastapi.Request):
+        return fail_to_log_in(request)
+
+    if placing == "mounted":
+        app = fastapi.FastAPI()
+        app.mount("/", inner)
+    if placing == "wrapped":
+        app = asgi.RateLimitMiddleware(app, "9/minute")
+    else:
+        app.add_middleware(asgi.RateLimitMiddleware, rules="9/minute")
+    first, second = await Visit(app).reply(), await Visit(app).reply()
+    assert (first.status, second.status) == (200, 429)
+    assert "retry-after" in second.headers
+    assert "ratelimit-limit" not in second.headers
+
+
+def test_a_login_refusal_gets_past_flasks_error_page():
+    app = flask.Flask(__name__)
+    app.get("/")(lambda: fail_to_log_in(flask.request))
+    app.wsgi_app = wsgi.RateLimitMiddleware(app.wsgi_app, "9/minute")
+    first, second = call_wsgi(app, environ_for()), call_wsgi(app, environ_for())
+    assert (first.status, second.status) == (200, 429)
+    assert "retry-after" in second.headers
+    assert "ratelimit-limit" not in second.headers
+
+
+def test_a_wsgi_body_is_left_as_it_is():
+    body = [b"ok"]
+
+    def app(environ, start_response):
+        start_response("200 OK", [])
+        return body
+
+    limited = wsgi.RateLimitMiddleware(app, "2/hour")
+    environ = environ_for()
+    assert [limited(environ, lambda *_: None) is body for _ in range(3)] == [True, True, False]
+
+
+def test_a_wsgi_generator_starts_late_streams_and_is_closed():
+    events = []
+
+    def app(environ, start_response):
+        try:
+            start_response("200 OK", [])
+            for chunk in (b"a", b"b"):
+                events.append(chunk)
+                yield chunk
+        finally:
+            events.append("closed")
+
+    limited = wsgi.RateLimitMiddleware(app, [Rule("a", "2/minute", count="failures")])
+    body = limited(
+        environ_for(), lambda _, lines: events.append(dict(lines)["RateLimit-Remaining"])
+    )
+    chunks = iter(body)
+    assert (next(chunks), events) == (b"a", ["2", b"a"])
+    body.close()
+    assert events == ["2", b"a", "closed"]

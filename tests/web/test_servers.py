@@ -1,0 +1,151 @@
+"""Real servers on loopback, with the default store and their default settings."""
+
+import asyncio
+import os
+import resource
+import shutil
+import socket
+import subprocess
+import sys
+from collections import Counter
+
+import aiohttp
+import httpx
+import pytest
+
+from tests.support.processes import ROOT, Process, free_port, program, wait_until
+
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "TIDEGATE_STORE"}
+ENVIRONMENT["PYTHONPATH"] = str(ROOT)
+UVICORN = "uvicorn tests.web.served:asgi_app --port {port}"
+GUNICORN = "gunicorn tests.web.served:wsgi_app --bind 127.0.0.1:{port}"
+WHERE = "from tidegate import open_store; print(open_store('local://').path)"
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """The default store belongs to the working directory, so each test has its own."""
+
+    def start(command, **variables):
+        port = free_port()
+        arguments = [sys.executable, "-m", *command.format(port=port).split()]
+        environment = {**ENVIRONMENT, "HOME": str(tmp_path), **variables}
+        return Process(arguments, port, cwd=tmp_path, env=environment)
+
+    yield start
+    environment = {**ENVIRONMENT, "HOME": str(tmp_path)}
+    store = subprocess.check_output([sys.executable, "-c", WHERE], cwd=tmp_path, env=environment)
+    shutil.rmtree(store.strip(), ignore_errors=True)
+
+
+def at_once(port, path, count):
+    async def fetch(session):
+        async with session.get(f"http://127.0.0.1:{port}{path}") as response:
+            return response.status, await response.text()
+
+    async def fetch_all():
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        async with aiohttp.ClientSession(connector=connector) as session:
+            return await asyncio.gather(*(fetch(session) for _ in range(count)))
+
+    return asyncio.run(fetch_all())
+
+
+def wait_for_workers(server, count):
+    workers = set()
+
+    def all_have_answered():
+        workers.update(text for _, text in at_once(server.port, "/", 40))
+        return len(workers) == count
+
+    server.wait_for(all_have_answered)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [UVICORN, GUNICORN, GUNICORN + " --preload", GUNICORN + " --worker-class gevent"],
+    ids=["uvicorn", "gunicorn", "preload", "gevent"],
+)
+def test_four_workers_admit_exactly_the_limit_and_a_restart_frees_nobody(serve, command):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
+    with serve(command + " --workers 4") as server:
+        wait_for_workers(server, 4)
+        statuses = Counter(status for status, _ in at_once(server.port, "/day", 1000))
+        server.kill()
+    assert statuses == {200: 100, 429: 900}
+    with serve(command + " --workers 1") as server:
+        assert {status for status, _ in at_once(server.port, "/day", 20)} == {429}
+
+
+NGINX = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events {}
+http {
+    access_log off;
+    client_body_temp_path body;
+    proxy_temp_path proxy;
+    fastcgi_temp_path fastcgi;
+    uwsgi_temp_path uwsgi;
+    scgi_temp_path scgi;
+    server {
+        listen 127.0.0.1:%d;
+        location / {
+            proxy_pass http://127.0.0.1:%d;
+            proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
+        }
+    }
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [UVICORN, UVICORN + " --no-proxy-headers", GUNICORN],
+    ids=["uvicorn-rewriting", "uvicorn", "gunicorn"],
+)
+def test_behind_nginx_a_client_can_forge_neither_address_nor_path(serve, tmp_path, command):
+    port = free_port()
+
+    def get(source, path, forged):
+        with httpx.Client(transport=httpx.HTTPTransport(local_address=source)) as client:
+            headers = {"X-Forwarded-For": forged, "X_Forwarded_For": forged}
+            return client.get(f"http://127.0.0.1:{port}{path}", headers=headers, timeout=30)
+
+    with serve(command, TRUSTED_PROXIES="127.0.0.1") as server:
+        (tmp_path / "nginx.conf").write_text(NGINX % (port, server.port))
+        with Process([program("nginx"), "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"], port):
+            paths = ["/two", "/%74wo", "//two/"]
+            replies = [get("127.0.0.2", path, f"192.0.2.{n}") for n, path in enumerate(paths)]
+            other = get("127.0.0.3", "/two", "127.0.0.2")
+    assert [reply.status_code for reply in replies] == [200, 200, 429]
+    assert int(replies[2].headers["Retry-After"]) > 40_000
+    assert other.text.split()[1] == "127.0.0.3"
+
+
+@pytest.mark.parametrize(
+    "command", [UVICORN, GUNICORN + " --worker-class gevent"], ids=["uvicorn", "gevent"]
+)
+def test_a_client_that_hangs_up_in_the_queue_never_reaches_the_app(serve, command):
+    with serve(command) as server, httpx.Client(timeout=30) as client:
+        url = f"http://127.0.0.1:{server.port}/queue"
+        client.get(f"{url}/first")
+        with socket.create_connection(("127.0.0.1", server.port)) as connection:
+            connection.sendall(
+                b"POST /queue/gone HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\nhi"
+            )
+        assert client.get(f"{url}/last").status_code == 200
+        wait_until(lambda: "reached /queue/last" in server.output(), "the last request")
+        assert "reached /queue/gone" not in server.output()
+        assert "Traceback" not in server.output()
+
+
+def test_the_demo(serve):
+    with serve("uvicorn examples.demo:app --port {port} --no-proxy-headers") as server:
+        url = f"http://127.0.0.1:{server.port}"
+        assert httpx.get(url, timeout=30).json()["remaining"] == 19
+        assert httpx.get(f"{url}/search?q=eb", timeout=30).json()["results"] == ["ebb"]
+        assert 429 in dict(at_once(server.port, "/search", 10))
+        assert httpx.get(f"{url}/health", timeout=30).status_code == 200

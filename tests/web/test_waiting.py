@@ -1,0 +1,221 @@
+"""Queueing with max_wait, and caps on requests in flight."""
+
+import asyncio
+import socket
+
+import pytest
+
+from tests.web.sites import Visit, call_wsgi, environ_for, http_scope, let_tasks_run
+from tidegate import Rule, open_store
+from tidegate.testing import FakeClock
+from tidegate.web import asgi, wsgi
+
+
+class Service:
+    """An ASGI app that echoes its body. "/stream" sends one chunk, and the last when let go."""
+
+    def __init__(self, *rules, **options):
+        self.clock = FakeClock(0, idle=None)
+        self.arrivals = []
+        self.let_go = asyncio.Event()
+        store = open_store("memory://", clock=self.clock)
+        self.app = asgi.RateLimitMiddleware(self._app, rules, store=store, **options)
+
+    async def _app(self, scope, receive, send):
+        self.arrivals.append((scope["path"], self.clock.time()))
+        body, more = b"", True
+        while more:
+            message = await receive()
+            body, more = body + message["body"], message["more_body"]
+        if scope["path"] == "/crash":
+            raise ZeroDivisionError
+        if scope["path"] == "/slow":
+            await self.let_go.wait()
+        await send({"type": "http.response.start", "status": 200})
+        if scope["path"] == "/stream":
+            await send({"type": "http.response.body", "body": b"", "more_body": True})
+            await self.let_go.wait()
+        await send({"type": "http.response.body", "body": body})
+        if scope["path"] == "/background":
+            await self.let_go.wait()
+
+    async def visit(self, path="/", body=(b"",), **more):
+        visit = Visit(self.app, http_scope(path, **more), body)
+        await let_tasks_run()
+        return visit
+
+    async def status(self, path="/", **more):
+        return (await (await self.visit(path, **more)).reply()).status
+
+    async def advance(self, seconds):
+        self.clock.advance(seconds)
+        await let_tasks_run()
+
+
+async def test_a_burst_is_released_evenly_in_order_and_the_rest_is_refused():
+    service = Service(Rule("a", "2/s", algorithm="leaky-bucket", max_wait="2s"))
+    visits = [await service.visit(f"/{number}") for number in range(6)]
+    assert (await visits.pop().reply()).headers["retry-after"] == "3"
+    for _ in range(8):
+        await service.advance(0.25)
+    assert service.arrivals == [(f"/{number}", number / 2) for number in range(5)]
+    assert [(await visit.reply()).status for visit in visits] == [200] * 5
+
+
+async def test_the_queue_is_bounded_over_all_keys():
+    service = Service(Rule("a", "1/s", max_wait="1h"), max_queue=2)
+    peers = ["192.0.2.1", "192.0.2.2", "192.0.2.3"]
+    assert [await service.status(peer=peer) for peer in peers] == [200] * 3
+    waiting = [await service.visit(peer=peer) for peer in peers[:2]]
+    assert [await service.status(peer=peers[2]), await service.status()] == [429, 200]
+    await service.advance(1)
+    assert [(await visit.reply()).status for visit in waiting] == [200, 200]
+    assert not service.app.engine._queue.waiting
+
+
+async def test_a_client_that_left_never_reaches_the_app_and_gives_its_place_back():
+    service = Service(Rule("a", "1/s", max_wait="10s"), Rule("day", "3/day"))
+    await service.status("/first")
+    gone = await service.visit("/gone", body=(b"a", b"b"))
+    gone.leave()
+    assert (await gone.reply()).status == 499
+    late = await service.visit("/late")
+    await service.advance(1)
+    assert service.arrivals == [("/first", 0), ("/late", 1)]
+    assert "3;w=86400" in (await late.reply()).headers["ratelimit-policy"]
+    await service.advance(1)
+    assert await service.status() == 200
+
+
+async def test_leaving_from_the_middle_of_the_queue_moves_nobody_and_spends_no_other_rule():
+    service = Service(Rule("a", "1/s", max_wait="10s"), Rule("day", "3/day"))
+    _, gone, last = [await service.visit(path) for path in ("/first", "/gone", "/last")]
+    gone.leave()
+    await gone.reply()
+    for _ in range(3):
+        await service.advance(1)
+    assert [(await last.reply()).status, await service.status("/more")] == [200, 200]
+    assert service.arrivals == [("/first", 0), ("/last", 2), ("/more", 3)]
+
+
+@pytest.mark.parametrize("chunks", [3, 100])
+async def test_a_body_survives_the_wait_and_is_not_all_buffered(chunks):
+    service = Service(Rule("a", "1/s", max_wait="10s"))
+    await service.status()
+    body = [bytes([number]) * 65_536 for number in range(chunks)]
+    visit = await service.visit(body=body)
+    for _ in range(10):
+        await let_tasks_run()
+    assert visit.incoming.qsize() == max(chunks - 4, 0)
+    await service.advance(1)
+    assert (await visit.reply()).body == b"".join(body)
+    await let_tasks_run()
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+async def test_a_client_that_is_blocked_while_it_waits_is_refused():
+    service = Service(Rule("a", "1/s", max_wait="10s", key=lambda _: "all"))
+    await service.status()
+    visit = await service.visit()
+    service.app.engine.limits.all[0].limiter.block("all", "1h")
+    await service.advance(1)
+    assert (await visit.reply()).headers["retry-after"] == "3599"
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+@pytest.mark.parametrize("family", ["tcp", "unix"])
+def test_wsgi_waits_and_then_looks_whether_the_client_is_still_there(family, leaves):
+    clock, arrivals = FakeClock(0), []
+
+    def app(environ, start_response):
+        arrivals.append(clock.time())
+        start_response("200 OK", [])
+        return []
+
+    store = open_store("memory://", clock=clock)
+    limited = wsgi.RateLimitMiddleware(app, [Rule("a", "1/s", max_wait=5)], store=store)
+    if family == "unix":
+        client, server = socket.socketpair()
+    else:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            client, server = socket.create_connection(listener.getsockname()), listener.accept()[0]
+    with client, server:
+        call_wsgi(limited, environ_for())
+        if leaves:
+            client.close()
+            assert server.recv(1) == b""
+        reply = call_wsgi(limited, {**environ_for(), "gunicorn.socket": server})
+    assert reply.status == (499 if leaves else 200)
+    call_wsgi(limited, environ_for())
+    assert arrivals == ([0, 1] if leaves else [0, 1, 2])
+
+
+async def test_a_slot_is_held_until_the_stream_ends_and_its_refusal_charges_no_rate():
+    service = Service(Rule("exports", "9/day", concurrency=2))
+    streams = [await service.visit("/stream") for _ in range(2)]
+    refused = await (await service.visit()).reply()
+    assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+    assert await service.status(peer="192.0.2.1") == 200
+    service.let_go.set()
+    assert [(await stream.reply()).status for stream in streams] == [200, 200]
+    assert (await (await service.visit()).reply()).headers["ratelimit-remaining"] == "6"
+
+
+@pytest.mark.parametrize("ending", ["leaves", "cancelled", "crash", "background"])
+async def test_a_slot_is_freed(ending):
+    service = Service(Rule("exports", concurrency=1))
+    visit = await service.visit("/stream" if ending in ("leaves", "cancelled") else f"/{ending}")
+    if ending == "leaves":
+        visit.leave()
+    elif ending == "cancelled":
+        visit.task.cancel()
+    await let_tasks_run()
+    assert await service.status() == 200
+    service.let_go.set()
+    await asyncio.gather(visit.task, return_exceptions=True)
+
+
+async def test_leaving_frees_no_slot_while_the_handler_still_works():
+    service = Service(Rule("exports", concurrency=1))
+    visit = await service.visit("/slow")
+    visit.leave()
+    assert await service.status() == 429
+    service.let_go.set()
+    await visit.task
+
+
+async def test_caps_are_taken_all_or_none():
+    everyone = Rule("site", concurrency=1, key=lambda _: "all", path="/stream")
+    service = Service(Rule("client", concurrency=1), everyone)
+    holder = await service.visit("/stream", peer="192.0.2.1")
+    assert [await service.status("/stream"), await service.status()] == [429, 200]
+    service.let_go.set()
+    await holder.task
+
+
+async def test_waiting_for_a_slot():
+    service = Service(Rule("exports", concurrency=1, max_wait="1min"))
+    visits = [await service.visit(path) for path in ("/stream", "/gone", "/next")]
+    visits[1].leave()
+    assert (await visits[1].reply()).status == 499
+    assert len(service.arrivals) == 1
+    service.let_go.set()
+    assert (await visits[2].reply()).status == 200
+    assert [path for path, _ in service.arrivals] == ["/stream", "/next"]
+
+
+def test_a_wsgi_slot_is_held_until_the_body_is_closed():
+    def app(environ, start_response):
+        if environ["PATH_INFO"] == "/crash":
+            raise ZeroDivisionError
+        start_response("200 OK", [])
+        return iter([b"a", b"b"])
+
+    limited = wsgi.RateLimitMiddleware(app, [Rule("exports", concurrency=1)])
+    with pytest.raises(ZeroDivisionError):
+        call_wsgi(limited, environ_for("/crash"))
+    body = limited(environ_for(), lambda *_: None)
+    chunks = iter(body)
+    assert (next(chunks), call_wsgi(limited, environ_for()).status) == (b"a", 429)
+    body.close()
+    assert [call_wsgi(limited, environ_for()).status for _ in range(2)] == [200, 200]

@@ -3,8 +3,12 @@
 TIDEGATE_TEST_REDIS names another binary to test against, such as valkey-server.
 """
 
+import asyncio
 import os
 import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +17,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tests.support.processes import Process, free_port, program, wait_until
+from tidegate import Limiter
 
 SLOTS = 16384
 
@@ -105,3 +110,70 @@ def cluster():
 def _cluster_is_ready(node):
     with suppress(redis.RedisError):
         return b"cluster_state:ok" in node.client.execute_command("CLUSTER", "INFO")
+
+
+def hit_once(store, how, on_outage="raise"):
+    """Make one hit at 5/day, "sync" or "async"."""
+    limiter = Limiter("once", "5/day", store=store, on_outage=on_outage)
+    return limiter.hit("k") if how == "sync" else asyncio.run(limiter.ahit("k"))
+
+
+def move_slot(nodes, name, midway):
+    """Move the slot of the key `name` to another node, calling `midway` at each stage."""
+    slot = nodes[0].client.execute_command("CLUSTER", "KEYSLOT", name)
+    source = next(node for node in nodes if slot in node.slots)
+    target = next(node for node in nodes if node is not source)
+    target.client.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", source.id)
+    source.client.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", target.id)
+    midway()
+    source.client.migrate("127.0.0.1", target.port, name, 0, 30_000)
+    midway()
+    for node in (target, source):
+        node.client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", target.id)
+    midway()
+    return source, target
+
+
+class Traffic:
+    """Threads and tasks that keep hitting one key. `seen` has each decision and its seconds."""
+
+    def __init__(self, store):
+        self.limiter = Limiter("traffic", "1000000/3650d sliding-window", store=store)
+        self.seen = []
+        self._stop = threading.Event()
+        self._pool = ThreadPoolExecutor(3)
+
+    def __enter__(self):
+        self._work = [self._pool.submit(self._in_a_thread) for _ in range(2)]
+        self._work.append(self._pool.submit(asyncio.run, self._in_tasks()))
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        self._pool.shutdown()
+        for work in self._work:
+            work.result()
+
+    def wait_for(self, degraded):
+        """Return once 20 new decisions in a row are degraded, or are not."""
+        start = len(self.seen)
+
+        def settled():
+            latest = self.seen[start:][-20:]
+            return [decision.degraded for decision, _ in latest] == [degraded] * 20
+
+        wait_until(settled, "an outage" if degraded else "the server to be in use")
+
+    def _in_a_thread(self):
+        while not self._stop.wait(0.005):
+            started = time.monotonic()
+            self.seen.append((self.limiter.hit("k"), time.monotonic() - started))
+
+    async def _in_tasks(self):
+        async def one():
+            while not self._stop.is_set():
+                started = time.monotonic()
+                self.seen.append((await self.limiter.ahit("k"), time.monotonic() - started))
+                await asyncio.sleep(0.005)
+
+        await asyncio.gather(one(), one(), one())

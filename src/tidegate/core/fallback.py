@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from tidegate.algorithms.log import SlidingLog
 from tidegate.algorithms.meter import SECOND
-from tidegate.algorithms.operations import Forget, Key, Operation
+from tidegate.algorithms.operations import Key, Operation
 from tidegate.algorithms.record import BLOCK, Slots, dump, expiry, load, meter_of
 from tidegate.errors import ConfigError, StoreError
 from tidegate.stores.base import Store
@@ -87,7 +87,7 @@ def fallback_for(store: NetworkStore) -> Fallback:
     return _fallbacks.get(store) or _fallbacks.setdefault(store, Fallback(store))
 
 
-def repeat_reset(store: Store, reset: Forget) -> None:
+def repeat_reset(store: Store, reset: Operation[None]) -> None:
     """Keep what an earlier outage counted from coming back in the next one."""
     if fallback := _fallbacks.get(store):
         fallback.run(reset)

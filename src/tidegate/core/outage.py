@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 from weakref import WeakSet
 
 from tidegate.algorithms.meter import SECOND
-from tidegate.algorithms.operations import Admit, Block, Forget, Operation, Read, Refund
+from tidegate.algorithms.operations import Adjust, Admit, Block, Forget, Operation, Read, Refund
 from tidegate.algorithms.record import LIMITED, QUEUE, mark
 from tidegate.core.fallback import fallback_for
 from tidegate.errors import ConfigError, NewerFormatError, StoreBusyError, StoreError
@@ -60,9 +60,9 @@ def without_store(
     if isinstance(operation, Refund):
         # The server holds this charge. Taking it off this host's counts would give it back twice.
         return cast("T", None), DEGRADED
-    if policy == "deny":
+    if policy == "deny" and not isinstance(operation, Adjust):
         return _refuse(operation, now, SECOND, error), DEGRADED | UNAVAILABLE
-    if policy == "allow":
+    if policy != "local":
         return operation.apply([b""] * len(operation.keys), now)[1], DEGRADED
     return fallback_for(store).run(operation), DEGRADED
 

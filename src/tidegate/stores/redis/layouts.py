@@ -118,7 +118,7 @@ class SentinelGroup(Layout):
 
     def _learn(self, reply: Any, sentinel: Node) -> None:
         if not reply:
-            service = self._settings.service
+            service = self._settings.service.decode(errors="replace")
             raise StoreError(f"the Sentinel {sentinel.server.name} knows no service {service!r}")
         self._primary = primary = self._node((reply[0].decode(), int(reply[1])))
         self._keep_only({primary, *self._sentinels})

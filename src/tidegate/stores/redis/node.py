@@ -35,7 +35,12 @@ class Node(ForkSafe):
 
     def aask(self, commands: bytes, count: int = 1) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
-        return (self._pipelines.get(loop) or self._open(loop)).ask(commands, count)
+        pipeline = self._pipelines.get(loop)
+        if pipeline is None or pipeline.hung_up():
+            if pipeline:
+                pipeline.close()
+            pipeline = self._open(loop)
+        return pipeline.ask(commands, count)
 
     def run(self, request: tuple[bytes, int]) -> Any:
         return self.ask(*request)
@@ -63,8 +68,8 @@ class Node(ForkSafe):
         for other in pipelines.copy():
             if other.is_closed():
                 pipelines.pop(other, None)
-        pipelines[loop] = Pipeline(self.server, loop, partial(self._forget, loop))
-        return pipelines[loop]
+        pipeline = pipelines[loop] = Pipeline(self.server, loop, partial(self._forget, loop))
+        return pipeline
 
     def _forget(self, loop: asyncio.AbstractEventLoop, pipeline: Pipeline) -> None:
         if self._pipelines.get(loop) is pipeline:

@@ -11,14 +11,14 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from itertools import islice
-from socket import socket
+from socket import MSG_PEEK, socket
 from time import monotonic
 from typing import Any, cast
 
 from hiredis import ProtocolError, Reader
 
 from tidegate.errors import StoreBusyError, StoreError
-from tidegate.stores.redis.server import Server, new_socket
+from tidegate.stores.redis.server import SURELY_OPEN, Server, new_socket
 
 # Small enough that the server works on one batch while this process prepares the next.
 _BATCH = 16
@@ -35,6 +35,7 @@ class Pipeline(asyncio.Protocol):
         self._on_close = on_close
         self._reader = Reader()
         self._transport: asyncio.Transport | None = None
+        self._spyhole: socket | None = None
         self._ready = self._closed = self._flush_due = False
         self._unsent: list[bytes] = []
         self._futures: deque[asyncio.Future[Any]] = deque()
@@ -66,6 +67,18 @@ class Pipeline(asyncio.Protocol):
             self._loop.call_soon(self._flush_rest)
         return future
 
+    def hung_up(self) -> bool:
+        """Look before sending on an idle connection, as the loop may not have yet."""
+        if self._futures or not self._spyhole or monotonic() - self._last_tick < SURELY_OPEN:
+            return False
+        try:
+            self._spyhole.recv(1, MSG_PEEK)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+        return True
+
     def close(self, error: StoreError | None = None) -> None:
         if self._closed:
             return
@@ -74,6 +87,8 @@ class Pipeline(asyncio.Protocol):
         self._opening.cancel()
         if self._timer:
             self._timer.cancel()
+        if self._spyhole:
+            self._spyhole.close()
         if self._transport:
             self._transport.abort()
         error = error or StoreBusyError(f"the connection to {self._server.name} was closed here")
@@ -146,7 +161,7 @@ class Pipeline(asyncio.Protocol):
             return
         # A late tick means that the loop was busy. That time is not the server's silence.
         now, timeout = monotonic(), self._server.timeout
-        self._silence += min(now - self._last_tick, 2 * timeout / _TICKS_A_TIMEOUT)
+        self._silence += min(now - self._last_tick, 1.25 * timeout / _TICKS_A_TIMEOUT)
         self._last_tick = now
         if self._silence >= timeout:
             self.close(self._server.failure(TimeoutError()))
@@ -164,7 +179,10 @@ class Pipeline(asyncio.Protocol):
         server = self._server
         try:
             await anext(self._lifetime)
+            self._hear()
             sock = await self._connect()
+            self._spyhole = sock.dup()
+            self._hear()
             hostname = server.address[0] if server.tls else None
             await self._loop.create_connection(
                 lambda: self, sock=sock, ssl=server.tls, server_hostname=hostname

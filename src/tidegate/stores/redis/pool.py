@@ -12,11 +12,10 @@ from hiredis import ProtocolError, Reader
 
 from tidegate.errors import StoreBusyError, StoreError
 from tidegate.stores.forks import ForkSafe
-from tidegate.stores.redis.server import Server, new_socket
+from tidegate.stores.redis.server import SURELY_OPEN, Server, new_socket
 
 MOST_CONNECTIONS = 64
-# No server closes a connection as idle, or restarts, in less time than this.
-_SURELY_OPEN = 0.001
+_CHUNK = 16384
 
 
 class _Connection:
@@ -30,13 +29,12 @@ class _Connection:
 
     def reply(self, timeout: float) -> Any:
         reader, sock = self.reader, self.sock
-        deadline = 0.0
+        # The socket's own timeout finds silence. This one ends a reply that only trickles.
+        deadline = monotonic() + 4 * timeout
         while (reply := reader.gets()) is False:
-            if not deadline:
-                deadline = monotonic() + timeout
-            elif monotonic() > deadline + 3 * timeout:
+            if monotonic() > deadline:
                 raise TimeoutError
-            if not (data := sock.recv(16384)):
+            if not (data := sock.recv(_CHUNK)):
                 raise ConnectionError("the server closed it")
             reader.feed(data)
         return reply
@@ -82,12 +80,14 @@ class Pool(ForkSafe):
         if (
             connection is None
             or connection.era != self._era
-            or (monotonic() - connection.used > _SURELY_OPEN and not connection.is_open(timeout))
+            or (monotonic() - connection.used > SURELY_OPEN and not connection.is_open(timeout))
         ):
             connection = self._replace(connection)
         try:
             connection.sock.sendall(commands)
-            reply = connection.reply(timeout)
+            connection.reader.feed(connection.sock.recv(_CHUNK))
+            if (reply := connection.reader.gets()) is False:
+                reply = connection.reply(timeout)
             while count := count - 1:
                 reply = connection.reply(timeout)
         except BaseException as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from hashlib import sha1
 from importlib.resources import files
+from itertools import starmap
 from struct import Struct
 from typing import Any, TypeVar, cast
 
@@ -24,7 +25,7 @@ from tidegate.algorithms.operations import (
     Read,
     Refund,
 )
-from tidegate.algorithms.windows import FixedWindow, SlidingWindow
+from tidegate.algorithms.windows import CalendarWindow
 from tidegate.stores.clock import Clock
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ SCRIPTED = frozenset({Admit, Adjust, Block, Forget, Read, Refund})
 _CLAIM = Struct("<ddddB")
 _QUICK = Struct("<cddd")
 _QUICK_MOST = 2**52
-_TIME = Struct("<Q").unpack_from
+_QUICK_REPLY = Struct("<QI").unpack_from
 _MOST_TEMPLATES = 4096
 
 
@@ -69,19 +70,10 @@ class Script:
         """Return the command for a SCRIPTED `operation`, whose first key is called `name`."""
         if type(operation) is Admit:
             claims = operation.claims
-            if len(claims) > 1:
-                names = [name, *map(self._name_of, operation.keys[1:])]
-                packed = [_claim(terms, cost, patience) for terms, _, cost, patience in claims]
-                return self._call(names, b"admit", *packed)
             terms, _, cost, patience = claims[0]
-            if template := self._templates.get((terms, cost, patience)):
+            if len(claims) == 1 and (template := self._templates.get((terms, cost, patience))):
                 return name.join(template)
-            command = self._call([name], _action(terms, cost), _claim(terms, cost, patience))
-            if not self._clock:
-                if len(self._templates) >= _MOST_TEMPLATES:
-                    self._templates = {}
-                self._templates[terms, cost, patience] = command.split(name, 1)
-            return command
+            return self._admit(operation, name)
         if isinstance(operation, Refund):
             claim = _claim(operation.terms, operation.cost, 0)
             return self._call([name], b"refund", claim, *operation.outcome)
@@ -89,15 +81,32 @@ class Script:
             return self._call([name], b"adjust", _claim(operation.terms, operation.by, 0))
         if isinstance(operation, Block):
             return self._call([name], b"block", operation.duration)
-        return pack(b"DEL", name) if isinstance(operation, Forget) else self.read(name)
+        return pack(b"DEL", name) if isinstance(operation, Forget) else self._call([name], b"read")
 
-    def read(self, name: bytes) -> bytes:
-        """The reply is the record and the time."""
-        return self._call([name], b"read")
+    def swap(
+        self, name: bytes, seen: bytes, record: bytes, token: bytes, hold: int, guessed: int | None
+    ) -> bytes:
+        """Replace `seen` with `record`, unless the time is far from one that was `guessed`.
 
-    def swap(self, name: bytes, seen: bytes, record: bytes, token: bytes, hold: int) -> bytes:
-        """The reply is None, or that of a read: then `token` holds the key for `hold` µs."""
-        return self._call([name], b"swap", seen, record, token, hold)
+        A swap that fails is answered as a read is, and `token` then holds the key for `hold`
+        microseconds. The reply to one that succeeds has no record, and a third item.
+        """
+        time = b"" if guessed is None else guessed
+        return self._call([name], b"swap", seen, record, token, hold, time)
+
+    def _admit(self, admit: Admit, name: bytes) -> bytes:
+        wanted = [(terms, cost, patience) for terms, _, cost, patience in admit.claims]
+        figures = [_quick_figures(terms, cost) for terms, cost, _ in wanted]
+        command = self._call(
+            [name, *map(self._name_of, admit.keys[1:])],
+            b"".join(figures) if all(figures) else b"admit",
+            *starmap(_claim, wanted),
+        )
+        if len(wanted) == 1 and not self._clock:
+            if len(self._templates) >= _MOST_TEMPLATES:
+                self._templates = {}
+            self._templates[wanted[0]] = command.split(name, 1)
+        return command
 
     def _call(self, names: list[bytes], *arguments: bytes | int) -> bytes:
         now = self._clock.time_ns() // 1000 if self._clock else b""
@@ -108,8 +117,8 @@ def result(operation: Operation[T], reply: Any) -> T:
     if type(operation) is not Admit:
         return cast("T", tuple(reply) if isinstance(operation, Read) else None)
     if type(reply) is bytes:
-        end = 8 + operation.claims[0][0].meters[0].size
-        return True, [(0, reply[8:end], _TIME(reply)[0], reply[end:])]  # type: ignore[return-value]
+        now, end = _QUICK_REPLY(reply)
+        return True, [(0, reply[12:end], now, reply[end:])]  # type: ignore[return-value]
     now, admitted = reply[:2]
     outcomes: list[Outcome] = [
         (reply[index], reply[index + 1 + admitted], now, reply[index + 1])
@@ -124,16 +133,14 @@ def _claim(terms: Terms, cost: int, patience: int) -> bytes:
     return numbers + b"".join([meter.label for meter in terms.meters])
 
 
-def _action(terms: Terms, cost: int) -> bytes:
-    """Return the figures for quick.lua, where it can admit this claim."""
+def _quick_figures(terms: Terms, cost: int) -> bytes:
+    """Return what quick.lua needs to admit this claim, or nothing if it cannot."""
     meter = terms.meters[0]
-    if len(terms.meters) > 1 or not 0 < cost <= terms.capacity:
-        return b"admit"
-    if isinstance(meter, TokenBucket) and meter.brim < _QUICK_MOST:
-        brim = 0 if isinstance(meter, LeakyBucket) else meter.brim
-        figures = _QUICK.pack(b"b", cost * meter.unit, brim, meter.drain)
-    elif type(meter) in (FixedWindow, SlidingWindow):
-        figures = _QUICK.pack(meter.kind, cost, meter.limit, meter.period)
-    else:
-        return b"admit"
-    return figures + meter.label + b"\0"
+    if len(terms.meters) > 1 or not 0 < cost <= terms.capacity or type(meter) is CalendarWindow:
+        return b""
+    if not isinstance(meter, TokenBucket):
+        return _QUICK.pack(meter.kind, cost, meter.limit, meter.period) + meter.label + b"\0"
+    if meter.brim >= _QUICK_MOST:
+        return b""
+    brim = 0 if isinstance(meter, LeakyBucket) else meter.brim
+    return _QUICK.pack(b"b", cost * meter.unit, brim, meter.drain) + meter.label + b"\0"

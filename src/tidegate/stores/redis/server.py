@@ -18,6 +18,8 @@ from tidegate.stores.redis.settings import Address, Login, describe
 
 Route = tuple[socket.AddressFamily, Any]
 
+# No server closes a connection as idle, or restarts, in less time than this.
+SURELY_OPEN = 0.001
 _KEEPALIVE_SECONDS = 60
 
 

@@ -37,7 +37,7 @@ class Settings:
     layout: str
     """"sentinel", "cluster", "unix", or empty for one server over TCP."""
     addresses: list[Address]
-    service: str
+    service: bytes
     login: Login
     sentinel_login: Login
     prefix: bytes
@@ -63,7 +63,7 @@ def parse_url(url: str) -> Settings:
         known |= {"sentinel_username", "sentinel_password"}
     options = url_options(url, known)
     credentials, _, place = place.rpartition("@")
-    user, _, password = map(unquote_to_bytes, credentials.partition(":"))
+    user, _, password = map(unquote_to_bytes, _raw(credentials).partition(b":"))
     if user and ":" not in credentials and "password" not in options:
         raise ConfigError(
             f"the {scheme}:// URL has no colon before its @; write :PASSWORD@ or USER:PASSWORD@"
@@ -91,17 +91,21 @@ def parse_url(url: str) -> Settings:
         raise ConfigError("a Cluster has only database 0; keep apps apart with ?prefix=")
 
     def text(option: str, default: bytes = b"") -> bytes:
-        return options[option].encode(errors="surrogatepass") if option in options else default
+        return _raw(options[option]) if option in options else default
 
     return Settings(
         layout,
         addresses,
-        unquote(service),
+        unquote_to_bytes(_raw(service)),
         Login(text("username", user), text("password", password), int(database)),
         Login(text("sentinel_username"), text("sentinel_password")),
         text("prefix", b"tidegate:"),
         _tls_context(options) if secure else None,
     )
+
+
+def _raw(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
 def _address(text: str, default_port: int, scheme: str) -> Address:

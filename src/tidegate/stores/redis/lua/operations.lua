@@ -69,7 +69,7 @@ end
 -- "held", its end on the server's clock and its owner's token, in front of the record.
 local records, was_held = {}, false
 for index, key in ipairs(KEYS) do
-  local record = stored or call('GET', key) or ''
+  local record = call('GET', key) or ''
   if #record >= 20 and sub(record, 1, 4) == 'held' then
     local ends, owner = unpack('<I8c8', record, 5)
     local in_force = server_time < ends and ends <= server_time + 1e6
@@ -116,13 +116,15 @@ elseif action == 'block' then
   local slots = load(records[1])
   put_mark(slots, BLOCK, max(now + ARGV[3], mark_expiry(slots, BLOCK)), BLOCKED)
   write(1, dump(slots))
-elseif action == 'swap' and records[1] == ARGV[3] then
-  write(1, ARGV[4])
-else
-  if action == 'swap' then
-    local hold = ARGV[6] + 0
-    write(1, records[1], hold > 0 and pack('<c0I8c0', 'held', server_time + hold, ARGV[5]))
+elseif action == 'swap' then
+  local guess_lag, hold = ARGV[7] == '' and 0 or now - ARGV[7], ARGV[6] + 0
+  if records[1] == ARGV[3] and 0 <= guess_lag and guess_lag < 50000 then
+    write(1, ARGV[4])
+    return { '', now, 1 }
   end
+  write(1, records[1], hold > 0 and pack('<c0I8c0', 'held', server_time + hold, ARGV[5]))
+  return { records[1], now }
+else
   return { records[1], now }
 end
 return nil

@@ -1,10 +1,11 @@
 -- The files in this directory are joined into one script, the twin of tidegate.algorithms.
 -- Change the two together: a differential test holds them equal, byte for byte.
 --
--- ARGV[1] is the time in microseconds, or empty for the server's. ARGV[2] is the action.
--- Redis builds a script's functions anew on each call, so the commonest case, a hit that passes
--- on one bucket or window with numbers that fit a double, returns before any is defined.
+-- ARGV[1] is the time in microseconds, or empty for the server's. ARGV[2] is the action, or the
+-- figures for this file. Redis builds a script's functions anew on each call, so the commonest
+-- case, a hit that plainly passes with one rate on each key, returns before any is defined.
 
+local KEYS, ARGV = KEYS, ARGV
 local call, pack, unpack, sub = redis.call, struct.pack, struct.unpack, string.sub
 
 local clock = call('TIME')
@@ -13,41 +14,62 @@ local server_time = clock[1] * 1e6 + clock[2]
 local now, margin = server_time, 1000
 if ARGV[1] ~= '' then now, margin = ARGV[1] + 0, 3600000 end
 
-local action, stored = ARGV[2], nil
+local action = ARGV[2]
 if #action > 8 then
-  local kind, added, most, scale, label = unpack('<c1ddds', action)
-  local start = #label + 1
-  stored = call('GET', KEYS[1]) or ''
-  local fresh, charged, life = stored == '', nil, nil
-  if fresh or (#stored == #label + (kind == 's' and 24 or 16) and sub(stored, 1, #label) == label) then
-    local time, count, previous = 0, 0, 0
-    if not fresh then time, count = unpack('<I8I8', stored, start) end
-    if count >= 2 ^ 52 or time >= 2 ^ 52 then
-      -- Left to the exact arithmetic below.
-    elseif kind == 'b' then
+  local keys, at, reply, lives = #KEYS, 1, nil, nil
+  for index = 1, keys do
+    local kind, added, most, scale, label, charged, life
+    kind, added, most, scale, label, at = unpack('<c1ddds', action, at)
+    local stored = call('GET', KEYS[index]) or ''
+    local start, size = #label + 1, #stored - #label
+    local time, count = 0, 0
+    if stored ~= '' then
+      local whole = size == (kind == 's' and 24 or 16)
+      if kind == 'l' then whole = size > 0 and size % 8 == 0 end
+      if not whole or sub(stored, 1, #label) ~= label then break end
+      if kind == 'l' then time, count = unpack('<I8', stored, #stored - 7), size / 8
+      else time, count = unpack('<I8I8', stored, start) end
+      if count >= 2 ^ 52 or time >= 2 ^ 52 then break end
+    end
+
+    if kind == 'b' then
       if now > time then time, count = now, count - (now - time) * scale end
-      if count <= 0 or count + added <= most then
-        count = (count > 0 and count or 0) + added
-        charged, life = pack('<c0I8I8', label, time, count), time - now + count / scale
-      end
+      if count <= 0 then count = 0 elseif count + added > most then break end
+      charged = pack('<c0I8I8', label, time, count + added)
+      life = time - now + (count + added) / scale
     elseif kind == 'f' then
       if now >= time then time, count = now - now % scale + scale, 0 end
-      if count + added <= most then
-        charged, life = pack('<c0I8I8', label, time, count + added), time - now
-      end
-    else
+      if count + added > most then break end
+      charged, life = pack('<c0I8I8', label, time, count + added), time - now
+    elseif kind == 's' then
+      local previous = 0
       if now < time then previous = unpack('<I8', stored, start + 16)
       elseif now < time + scale then time, count, previous = time + scale, 0, count
       else time, count = now - now % scale + scale, 0 end
-      if count + added + previous <= most then
-        charged = pack('<c0I8I8I8', label, time, count + added, previous)
-        life = time + scale - now
+      if count + added + previous > most then break end
+      charged, life = pack('<c0I8I8I8', label, time, count + added, previous), time + scale - now
+    else
+      if now > time then time = now end
+      while count > 0 and unpack('<I8', stored, start) <= time - scale do
+        start, count = start + 8, count - 1
       end
+      if count + added > most then break end
+      charged = label .. sub(stored, start) .. string.rep(pack('<I8', time), added)
+      life = time + scale - now
     end
+
+    life = string.format('%d', life / 1000 + margin)
+    if keys == 1 then
+      call('SET', KEYS[1], charged, 'PX', life)
+      return pack('<I8I4', now, #charged + 12) .. charged .. stored
+    end
+    reply, lives = reply or { now, 1 }, lives or {}
+    reply[3 * index], reply[3 * index + 1], reply[3 * index + 2] = 0, stored, charged
+    lives[index] = life
   end
-  if charged then
-    call('SET', KEYS[1], charged, 'PX', string.format('%d', life / 1000 + margin))
-    return pack('<I8c0c0', now, charged, stored)
+  if lives and #lives == keys then
+    for index = 1, keys do call('SET', KEYS[index], reply[3 * index + 2], 'PX', lives[index]) end
+    return reply
   end
   action = 'admit'
 end

@@ -1,0 +1,126 @@
+"""Full decisions on a real Redis over loopback TCP. The peers use redis-py with hiredis."""
+
+import asyncio
+import gc
+import time
+from functools import partial
+
+import limits
+import limits.aio.strategies
+import throttled
+import throttled.asyncio
+from limits.storage import storage_from_string
+
+from benchmarks.harness import Row, against_fastest, each, race
+from tests.support.redis import RedisServer, Traffic
+from tidegate import Limiter, hit_all, open_store
+from tidegate.testing import fresh_store
+
+KEYS = [f"10.0.{number >> 8}.{number & 255}" for number in range(1280)]
+TASKS = 64
+ROUNDS = 7
+
+# Each algorithm's nearest equivalents in throttled-py, and in `limits`.
+PEERS = {
+    "token-bucket": (["gcra", "token_bucket"], "FixedWindowRateLimiter"),
+    "fixed-window": (["fixed_window"], "FixedWindowRateLimiter"),
+    "sliding-window": (["sliding_window"], "SlidingWindowCounterRateLimiter"),
+    "sliding-log": ([], "MovingWindowRateLimiter"),
+}
+
+
+def contestants(url, algorithm, limit, asynchronous):
+    """Return each contestant's hit function, by name."""
+    usings, strategy = PEERS[algorithm]
+    store = open_store(url, timeout=10)
+    ours = Limiter("api", f"{limit}/hour", algorithm=algorithm, store=store, on_outage="raise")
+    hits = {"tidegate": ours.ahit if asynchronous else ours.hit}
+    package = throttled.asyncio if asynchronous else throttled
+    for using in usings:
+        quota, theirs = package.per_hour(limit), package.RedisStore(server=url)
+        hits[f"throttled-py {using}"] = package.Throttled(
+            using=using, quota=quota, store=theirs
+        ).limit
+
+    item = limits.parse(f"{limit}/hour")
+    if asynchronous:
+        storage = storage_from_string(f"async+{url}", implementation="redispy")
+        limiter = getattr(limits.aio.strategies, strategy)(storage)
+
+        async def hit(key):
+            return await limiter.hit(item, key), await limiter.get_window_stats(item, key)
+    else:
+        limiter = getattr(limits.strategies, strategy)(storage_from_string(url))
+
+        def hit(key):
+            return limiter.hit(item, key), limiter.get_window_stats(item, key)
+
+    return {**hits, "limits": hit}
+
+
+def in_tasks(runner, hit, keys):
+    async def share(part):
+        for key in part:
+            await hit(key)
+
+    async def together():
+        await asyncio.gather(*(share(keys[start::TASKS]) for start in range(TASKS)))
+
+    return lambda: runner.run(together())
+
+
+def close_streams():
+    """Neither peer has a way to close its async connections."""
+    for found in gc.get_objects():
+        if type(found) is asyncio.StreamWriter:
+            found.close()
+
+
+def two_rules(url):
+    store = open_store(url, timeout=10)
+    user, site = (Limiter(name, "100000/hour", store=store) for name in ("user", "site"))
+    theirs = contestants(url, "token-bucket", 100_000, False)["throttled-py gcra"]
+    hits = {
+        "tidegate": lambda key: hit_all((user, key), (site, "")),
+        "throttled-py gcra": lambda key: (theirs(key), theirs("site")),
+    }
+    times = race({name: each(hit, KEYS) for name, hit in hits.items()}, len(KEYS), ROUNDS)
+    return against_fastest("Redis, one thread, two rules", times)
+
+
+def outage(server, verb, start, end):
+    """On the default deadline. The server returns at the worst time, just after it failed."""
+    with fresh_store(), Traffic(open_store(server.url)) as traffic:
+        traffic.wait_for(degraded=False)
+        start()
+        traffic.wait_for(degraded=True)
+        end()
+        returned = time.monotonic()
+        traffic.wait_for(degraded=False)
+        recovery = time.monotonic() - returned
+    longest = max(seconds for _, seconds in traffic.seen)
+    yield Row(f"Redis {verb}: longest wait", longest * 1000, "at most", 300, 1, "ms")
+    yield Row(f"Redis {verb}: in use again after", recovery * 1000, "at most", 2000, 1, "ms")
+
+
+def rows():
+    with RedisServer() as server, asyncio.Runner() as runner:
+
+        def compare(path, algorithm, limit, keys, target, asynchronous=False):
+            server.client.flushall()
+            drive = partial(in_tasks, runner) if asynchronous else each
+            hits = contestants(server.url, algorithm, limit, asynchronous)
+            times = race({name: drive(hit, keys) for name, hit in hits.items()}, len(keys), ROUNDS)
+            close_streams()
+            return against_fastest(path, times, target)
+
+        for algorithm in PEERS:
+            yield compare(f"Redis, one thread, {algorithm}", algorithm, 100, KEYS, 2)
+        for algorithm in PEERS:
+            yield compare(f"Redis, 64 tasks, {algorithm}", algorithm, 100, KEYS, 5, True)
+        flood = KEYS[:1] * len(KEYS)
+        yield compare("Redis, flood from a refused client", "token-bucket", 5, flood, 20)
+        yield compare("Redis, the same flood, 64 tasks", "token-bucket", 5, flood, 20, True)
+        yield two_rules(server.url)
+        yield from outage(server, "killed", server.kill, server.start)
+        yield from outage(server, "frozen", server.freeze, server.thaw)

@@ -1,0 +1,191 @@
+"""The outage policies, on a server whose faults the test controls."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import free_port
+from tests.support.redis import RedisServer
+from tests.support.stores import FaultyStore, opened
+from tidegate import Limiter, hit_all, open_store
+from tidegate.core import fallback
+from tidegate.core.rates import ALGORITHMS
+from tidegate.errors import StoreError
+from tidegate.testing import FakeClock
+
+
+@pytest.fixture
+def store():
+    return FaultyStore(FakeClock())
+
+
+@pytest.fixture
+def dead_url():
+    return f"redis://:s3cret@127.0.0.1:{free_port()}"
+
+
+def passes(limiter, key, hits=5):
+    return sum(bool(limiter.hit(key)) for _ in range(hits))
+
+
+@pytest.mark.parametrize(("policy", "admitted"), [("local", 2), ("allow", 6), ("deny", 0)])
+async def test_each_policy(dead_url, policy, admitted, caplog):
+    limiter = Limiter("api", "2/min", store=open_store(dead_url), on_outage=policy)
+    decisions = [limiter.hit("k") for _ in range(3)] + [await limiter.ahit("k") for _ in range(3)]
+    assert sum(map(bool, decisions)) == admitted
+    decisions.append(limiter.peek("k"))
+    assert decisions[-1].allowed == (policy == "allow")
+    assert {(d.degraded, d.unavailable) for d in decisions} == {(True, policy == "deny")}
+    assert len(caplog.records) == 1
+    assert "refused" in caplog.text and "s3cret" not in caplog.text
+
+
+def test_raise(dead_url):
+    limiter = Limiter("api", "2/min", store=open_store(dead_url), on_outage="raise")
+    for call in (limiter.hit, limiter.peek, limiter.reset):
+        with pytest.raises(StoreError, match="failed"):
+            call("k")
+
+
+@pytest.mark.parametrize("policy", ["local", "allow", "deny", "raise"])
+def test_a_busy_store_refuses_under_every_policy(store, policy):
+    store.fault = "busy"
+    limiter = Limiter("api", "2/min", store=store, on_outage=policy)
+    for decision in (limiter.hit("k"), limiter.peek("k")):
+        assert (decision.allowed, decision.degraded, decision.retry_after) == (False, False, 0.05)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_refused_client_stays_refused_for_its_wait(store, algorithm):
+    limiter = Limiter("api", "2/hour", algorithm=algorithm, store=store)
+    passes(limiter, "k")
+    wait = limiter.hit("k").retry_after
+    store.clock.advance(60)
+    store.fault = "down"
+    refusal = limiter.hit("k")
+    assert (refusal.degraded, refusal.retry_after) == (True, wait - 60)
+    store.clock.advance(wait - 60)
+    assert limiter.hit("k")
+
+
+def test_a_blocked_client_stays_blocked(store):
+    limiter = Limiter("api", "1/s", block="1h", store=store)
+    passes(limiter, "by refusal")
+    limiter.block("by hand", "1h")
+    Limiter("api", "1/s", store=store.server).block("by another host", "1h")
+    limiter.peek("by another host")
+    store.clock.advance(600)
+    store.fault = "down"
+    for key in ("by refusal", "by hand", "by another host"):
+        assert limiter.hit(key).retry_after == 3000
+
+
+@pytest.mark.parametrize("hours", [-1, 1])
+def test_what_is_carried_over_allows_for_this_hosts_clock(tidegate_clock, hours):
+    with RedisServer() as server, opened(server.url) as store:
+        tidegate_clock.advance(server.client.time()[0] + 3600 * hours - tidegate_clock.time())
+        limiter = Limiter("api", "2/10min sliding-log", store=store)
+        passes(limiter, "spent")
+        limiter.block("blocked", "10min")
+        limiter.hit("blocked")
+        store.refusals.distrust(("api", "spent"))
+        store.refusals.distrust(("api", "blocked"))
+        server.kill()
+        for key in ("spent", "blocked"):
+            refusal = limiter.hit(key)
+            assert refusal.degraded and 540 < refusal.retry_after <= 600
+
+
+def test_workers_share_their_counts_and_their_refusals():
+    with RedisServer() as server, opened(server.url) as first, opened(server.url) as second:
+        one, other = (Limiter("api", "2/hour", store=store) for store in (first, second))
+        passes(one, "spent")
+        server.kill()
+        assert passes(one, "k", 1) + passes(other, "k") == 2
+        assert not other.hit("spent")
+
+
+def test_stores_and_prefixes_count_apart(dead_url):
+    urls = [dead_url, f"{dead_url}/1", f"{dead_url}?prefix=b:"]
+    for store in (None, *map(open_store, urls)):
+        assert passes(Limiter("api", "2/hour", store=store), "k") == 2
+
+
+def test_hit_all_stays_all_or_nothing(store):
+    user, site = Limiter("user", "1/min", store=store), Limiter("site", "5/min", store=store)
+    store.fault = "down"
+    assert [bool(hit_all((site, ""), (user, "k"))) for _ in range(3)] == [True, False, False]
+    assert site.peek("").remaining == 4
+
+
+def test_a_refund_goes_where_the_charge_went(store):
+    limiter = Limiter("api", "5/hour", store=store)
+    on_server = limiter.hit("k", 2)
+    store.fault = "down"
+    on_host = limiter.hit("k", 3)
+    limiter.refund(on_server)
+    assert limiter.peek("k").remaining == 2
+    store.fault = None
+    limiter.refund(on_host)
+    assert limiter.peek("k").remaining == 3
+    store.fault = "down"
+    assert limiter.peek("k").remaining == 5
+
+
+@pytest.mark.parametrize("policy", ["local", "allow", "deny"])
+def test_block_and_reset_say_that_they_missed_the_server(store, policy):
+    limiter = Limiter("api", "5/hour", store=store, on_outage=policy)
+    store.fault = "down"
+    with pytest.raises(StoreError, match="the block may not have reached"):
+        limiter.block("k", "1h")
+    assert limiter.hit("k").allowed == (policy == "allow")
+    with pytest.raises(StoreError, match="the reset may not have reached"):
+        limiter.reset("k")
+    assert limiter.hit("k").allowed == (policy != "deny")
+
+
+@pytest.mark.parametrize(("policy", "left"), [("local", 2), ("allow", 5), ("deny", 0)])
+def test_adjust_does_not_fail_a_request(store, policy, left):
+    limiter = Limiter("api", "5/hour", store=store, on_outage=policy)
+    store.fault = "down"
+    limiter.adjust("k", 3)
+    assert limiter.peek("k").remaining == left
+
+
+@pytest.mark.parametrize("where", ["here", "on another host"])
+def test_a_lifted_block_does_not_return_with_the_next_outage(store, where):
+    limiter = Limiter("api", "5/hour", store=store)
+    limiter.block("k", "30d")
+    store.fault = "down"
+    assert not limiter.hit("k")
+    store.fault = None
+    Limiter("api", "5/hour", store=store if where == "here" else store.server).reset("k")
+    assert limiter.hit("k")
+    store.fault = "down"
+    assert limiter.hit("k")
+
+
+def test_without_a_writable_directory_each_process_still_counts(dead_url, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(fallback, "stand_ins", [open_store(f"local://{tmp_path}/file/store")])
+    assert passes(Limiter("api", "2/hour", store=open_store(dead_url)), "k") == 2
+
+
+def test_without_lmdb_each_process_still_counts(dead_url):
+    program = """
+import sys
+sys.modules["lmdb"] = None
+from tidegate import Limiter
+limiter = Limiter("api", "2/hour", store=sys.argv[1])
+sys.exit(sum(bool(limiter.hit("k")) for _ in range(5)))
+"""
+    done = subprocess.run([sys.executable, "-c", program, dead_url], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "each process will count by itself" in done.stderr
+
+
+def test_a_missing_extra_is_named():
+    program = "import sys, tidegate; sys.modules['hiredis'] = None; tidegate.open_store('redis://')"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "tidegate[redis]" in done.stderr.splitlines()[-1]

@@ -1,0 +1,234 @@
+"""Reaching Redis: URLs, passwords, TLS, and what is left in the server."""
+
+import asyncio
+import socket
+import subprocess
+import threading
+from contextlib import closing, suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.processes import free_port, program, wait_until
+from tests.support.redis import RedisServer, cluster, hit_once, sentinel_group
+from tests.support.stores import opened
+from tidegate import ConfigError, Limiter, open_store
+from tidegate.core.rates import ALGORITHMS
+from tidegate.errors import StoreError
+
+both = pytest.mark.parametrize("how", ["sync", "async"])
+
+
+@pytest.fixture(scope="module")
+def server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def locked():
+    with RedisServer("--requirepass", "s3cret/@?#", password="s3cret/@?#") as server:
+        # The least that docs/redis.md asks for.
+        commands = "+eval +evalsha +time +get +set +del +setrange"
+        server.client.execute_command(f"ACL SETUSER app on >s3cret2 ~tidegate:* {commands}")
+        yield server
+
+
+@both
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:s3cret%2F%40%3F%23@{}",
+        "valkey://default:s3cret/@%3F#@{}/3",
+        "redis://app:s3cret2@{}",
+        " REDIS://{}/?username=app&password=s3cret2\n",
+    ],
+)
+def test_passwords_and_users(locked, url, how):
+    locked.client.flushall()
+    with opened(url.format(locked.address)) as store:
+        assert [hit_once(store, how).remaining for _ in range(2)] == [4, 3]
+        assert "s3cret" not in repr(store)
+    assert list(locked.client.info("keyspace")) == ["db3" if url.endswith("/3") else "db0"]
+
+
+@both
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("redis://:s3cret-old@{locked}", "wrong password"),
+        ("redis://nobody:s3cret2@{locked}/2", "wrong password or user name"),
+        ("redis://{locked}", "a password is needed"),
+        ("redis://:s3cret@{open}", "the server has no password"),
+        ("redis://app:s3cret2@{locked}?prefix=theirs:", "NOPERM"),
+        ("redis://{open}/99", "out of range"),
+        ("redis+cluster://{open}", "cluster support disabled"),
+        ("redis+sentinel://:s3cret@{open}/main", "unknown command"),
+    ],
+)
+def test_a_refused_login_says_why_and_hides_the_password(server, locked, url, cause, how, caplog):
+    with opened(url.format(open=server.address, locked=locked.address)) as store:
+        for _ in range(2):
+            with pytest.raises(StoreError, match=cause) as raised:
+                hit_once(store, how)
+    assert caplog.text.count(cause) == 1
+    assert "s3cret" not in caplog.text + repr(raised.value) + repr(store)
+
+
+@both
+def test_a_unix_socket(tmp_path_factory, how):
+    path = tmp_path_factory.mktemp("redis") / "a b.sock"
+    with RedisServer("--unixsocket", path) as server, opened(f"redis+unix://{path}?db=2") as store:
+        wait_until(path.exists, "the socket")
+        assert hit_once(store, how).remaining == 4
+        assert list(server.client.info("keyspace")) == ["db2"]
+
+
+@both
+def test_tls_checks_the_server_and_presents_a_certificate(tmp_path, how):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
+    names = ["-addext", "subjectAltName=DNS:localhost", "-keyout", key, "-out", certificate]
+    subprocess.run([program("openssl"), *request.split(), *names], check=True, capture_output=True)
+    files = ["--tls-cert-file", certificate, "--tls-key-file", key]
+    mine = f"ssl_certfile={certificate}&ssl_keyfile={key}"
+    with RedisServer("--tls-port", port, *files, "--tls-ca-cert-file", certificate) as server:
+        server.client.ping()
+        for left, url in enumerate(
+            [
+                f"rediss://localhost:{port}?ssl_ca_certs={certificate}&{mine}",
+                f"valkeys://127.0.0.1:{port}?ssl_cert_reqs=none&{mine}",
+            ]
+        ):
+            with opened(url) as store:
+                assert hit_once(store, how).remaining == 4 - 2 * left
+                server.client.client_kill_filter(_type="normal", skipme=True)
+                threading.Event().wait(0.01)
+                assert hit_once(store, how).remaining == 3 - 2 * left
+        for url in (
+            f"rediss://localhost:{port}?{mine}",
+            f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}&{mine}",
+        ):
+            with opened(url) as store, pytest.raises(StoreError, match="certificate verify failed"):
+                hit_once(store, how)
+
+
+@both
+def test_a_slow_name_lookup_keeps_the_deadline_and_serves_later(server, how, monkeypatch):
+    answer, look_up = threading.Event(), socket.getaddrinfo
+
+    def slowly(host, *arguments, **options):
+        answer.wait(30)
+        return look_up("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", slowly)
+    url = f"redis://localhost:{server.port}?prefix=slow-{how}"
+    with closing(open_store(url, timeout=0.2)) as store:
+        with pytest.raises(StoreError, match=r"did not answer within 0\.2 s"):
+            hit_once(store, how)
+        answer.set()
+        wait_until(lambda: not hit_once(store, how, "local").degraded, "the server")
+
+
+def test_every_key_expires_under_the_prefix_and_hides_the_client(server):
+    server.client.flushall()
+    with opened(f"{server.url}?prefix=shop:") as store:
+        for algorithm in ALGORITHMS:
+            limiter = Limiter(algorithm, "2/min", algorithm=algorithm, store=store, block="90s")
+            for _ in range(3):
+                limiter.hit("alice")
+            limiter.hit("bob")
+            limiter.adjust("carol", 1)
+            limiter.block("dave", 30)
+    names = server.client.keys()
+    assert len(names) == 20
+    for name in names:
+        assert name.startswith(b"shop:") and len(name) == 37
+        assert 0 < server.client.pttl(name) <= 121_000
+
+
+def test_clear_removes_only_its_own_prefix(server):
+    server.client.flushall()
+    server.client.set("a*:theirs", 1)
+    with opened(f"{server.url}?prefix=a*:") as store:
+        for prefix in ("a*:0", "ab:"):
+            with opened(f"{server.url}?prefix={prefix}") as other:
+                hit_once(other, "sync")
+        limiter = Limiter("api", "1/day", store=store)
+        for key in [*map(str, range(1500)), "0"]:
+            limiter.hit(key)
+        store.clear()
+        assert server.client.dbsize() == 3
+        assert limiter.hit("0")
+
+
+def test_a_cluster_spreads_its_keys_and_clears_them_all():
+    with cluster() as nodes:
+        for prefix, used in (("a:", 3), ("{tag}:", 1)):
+            with opened(f"redis+cluster://{nodes[1].address}?prefix={prefix}") as store:
+                limiter = Limiter("api", "1/day", store=store, on_outage="raise")
+                assert all(limiter.hit(str(key)) for key in range(60))
+                assert sum(node.client.dbsize() > 0 for node in nodes) == used
+                store.clear()
+                assert not any(node.client.dbsize() for node in nodes)
+        assert not any("errorstat_MOVED" in node.client.info("errorstats") for node in nodes)
+        with opened(nodes[0].url.replace("+cluster", "").partition(",")[0]) as store:
+            limiter = Limiter("api", "1/day", store=store, on_outage="raise")
+            with pytest.raises(StoreError, match=r"use redis\+cluster://"):
+                all(limiter.hit(str(key)) for key in range(60))
+
+
+@both
+def test_sentinels_are_tried_in_turn(how):
+    with sentinel_group() as (sentinel, primary, _):
+        sentinel.client.execute_command("ACL SETUSER default >s3cret")
+        hosts = f"127.0.0.1:{free_port()},{sentinel.address}"
+        with opened(f"redis+sentinel://{hosts}/main/4?sentinel_password=s3cret") as store:
+            assert hit_once(store, how).remaining == 4
+        assert list(primary.client.info("keyspace")) == ["db4"]
+        misspelt = f"redis+sentinel://{hosts}/mian?sentinel_password=s3cret"
+        with opened(misspelt) as store, pytest.raises(StoreError, match="no service 'mian'"):
+            hit_once(store, how)
+
+
+def test_event_loops_take_their_connections_with_them(server):
+    server.client.client_kill_filter(_type="normal", skipme=True)
+    with opened(server.url) as store:
+        limiter = Limiter("loops", "50/day", store=store)
+        assert [asyncio.run(limiter.ahit("k")).remaining for _ in range(5)] == [49, 48, 47, 46, 45]
+        wait_until(lambda: len(server.client.client_list()) == 1, "the connections to close")
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("redis://:s3cret?x@host", "%3F"),
+        ("redis://s3cret@host", "no colon"),
+        ("redis://host:s3cret", "cannot read a host"),
+        ("redis://host:0", "cannot read a host"),
+        ("redis://a,b", "takes one host"),
+        ("redis://host/s3cret", "must be a number"),
+        ("redis://host?prefx=a", "no option 'prefx'"),
+        ("redis://host?ssl_cert_reqs=none", "no option"),
+        ("rediss://host?ssl_cert_reqs=maybe", "required or none"),
+        ("rediss://host?ssl_ca_certs=/no/such/file", "cannot load"),
+        ("redis+unix://redis.sock", "absolute path"),
+        ("redis+sentinel://:s3cret@a,b", "service's name"),
+        ("redis+cluster://a,b/1", "only database 0"),
+    ],
+)
+def test_bad_urls(url, cause):
+    with pytest.raises(ConfigError, match=cause) as raised:
+        open_store(url)
+    assert "s3cret" not in str(raised.value)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    st.sampled_from(["redis", "redis+unix", "redis+sentinel", "redis+cluster"]),
+    st.lists(st.sampled_from([*":@/?&=,[]%#.1a \0\udc80é", "db=", "prefix=", "::1", "9" * 5000])),
+)
+def test_any_url_opens_or_is_a_config_error(scheme, pieces):
+    with suppress(ConfigError):
+        assert "s3cret" not in repr(open_store(f"{scheme}://:s3cret@{''.join(pieces)}"))

@@ -15,7 +15,7 @@ import slowapi.middleware
 import slowapi.util
 
 from benchmarks.harness import Row, against_fastest
-from tidegate import Rule, header
+from tidegate import Limiter, Rule, header
 from tidegate.testing import fresh_store
 from tidegate.web import asgi, wsgi
 
@@ -28,7 +28,6 @@ HEADERS = {
     "user-agent": "benchmark",
     "accept": "application/json",
     "accept-encoding": "gzip",
-    "x-api-key": "k3y-of-a-customer",
 }
 PROXY = "10.0.0.1"
 MANY_RULES = [
@@ -39,7 +38,7 @@ TWO_RULES = [Rule("address", RATE), Rule("plan", lambda _: RATE, key=header("X-A
 
 
 def added_time(contestants):
-    """Return the median microseconds that each contestant takes over the one named "bare".
+    """Return the median CPU microseconds that each contestant takes over the one named "bare".
 
     The difference is small beside a request, so it is taken within each of many short rounds.
     """
@@ -47,9 +46,9 @@ def added_time(contestants):
     for _ in range(ROUNDS):
         taken = {}
         for name, work in contestants.items():
-            started = time.perf_counter()
+            started = time.process_time()
             work()
-            taken[name] = (time.perf_counter() - started) / CALLS * 1e6
+            taken[name] = (time.process_time() - started) / CALLS * 1e6
         for name, samples in extra.items():
             samples.append(taken[name] - taken["bare"])
     return {name: statistics.median(samples) for name, samples in extra.items()}
@@ -62,7 +61,7 @@ def visits(proxied):
         yield [
             (f"/items/{n}", PROXY, {**HEADERS, "x-forwarded-for": client})
             if proxied
-            else (f"/items/{n}", client, HEADERS)
+            else (f"/items/{n}", client, {**HEADERS, "x-api-key": f"key-of-{client}"})
             for n, client in numbered
         ]
 
@@ -89,6 +88,23 @@ def with_slowapi(middleware):
     app.state.limiter = limiter
     if middleware:
         app.add_middleware(middleware)
+    return app
+
+
+def with_only_a_hit():
+    """The least that any middleware on this store could do: no rules, and no headers."""
+
+    def middleware(app):
+        hit = Limiter("floor", RATE).hit
+
+        async def call(scope, receive, send):
+            hit(scope["client"][0])
+            await app(scope, receive, send)
+
+        return call
+
+    app = fastapi_app()
+    app.add_middleware(middleware)
     return app
 
 
@@ -188,6 +204,7 @@ def rows():
             "behind a trusted proxy": asgi_batches(loop, proxied, proxied=True),
             "200 rules, one matching": asgi_batches(loop, with_asgi_middleware(MANY_RULES)),
             "an address rule and a plan": asgi_batches(loop, with_asgi_middleware(TWO_RULES)),
+            "a bare `hit` in its place": asgi_batches(loop, with_only_a_hit(), limited=False),
         }
         times = added_time(
             {

@@ -77,6 +77,8 @@ def test_the_file_has_the_same_names_as_the_code():
         (RULE + RULE, "two rules are named 'api'"),
         (RULE.replace("1/s", "5/fortnite"), "rule 'api': unknown period 'fortnite'"),
         (RULE.replace('"1/s"', "1/s"), "line 3.*straight quotes"),
+        (RULE.replace("rate = ", "rate =\u00a0"), "line 3.*retype the no-break space"),
+        (RULE.replace('"1/s"', "\u201c1/s\u201d"), "retype the left double quotation mark"),
         (RULE + 'key = "header:X-API-Key"', "rule 'api'.*verified"),
         (RULE + "verified = true", "goes with key"),
         (RULE + 'shadow = "false"', "true or false"),

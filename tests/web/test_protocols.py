@@ -7,6 +7,7 @@ import sys
 import fastapi
 import flask
 import pytest
+from asgiref.wsgi import WsgiToAsgi
 
 from tests.web.sites import Site, Visit, call_wsgi, environ_for, http_scope, let_tasks_run
 from tidegate import LoginGuard, Rule, client_ip, header
@@ -135,6 +136,17 @@ def test_a_login_refusal_gets_past_flasks_error_page():
     assert (first.status, second.status) == (200, 429)
     assert "retry-after" in second.headers
     assert "ratelimit-limit" not in second.headers
+
+
+@pytest.mark.filterwarnings("error")
+async def test_a_wsgi_app_behind_the_asgi_middleware():
+    app = flask.Flask(__name__)
+    app.get("/")(lambda: "ok")
+    visit = Visit(
+        asgi.RateLimitMiddleware(WsgiToAsgi(app), "9/min"), http_scope(http_version="1.1")
+    )
+    await visit.task
+    assert (b"ratelimit-remaining", b"8") in visit.sent[0]["headers"]
 
 
 def test_a_wsgi_body_is_left_as_it_is():

@@ -49,11 +49,13 @@ async def admit(
 
     `space` goes in front of every key. Raises ClientLeftError, having given everything back.
     """
+    if match.plain:
+        return await io.decide(plain_claims(request, match, space)), None
     rules, claims, caps = await _ask(io, request, match, space)
     decision = None
     if claims:
         decision = await _decide(io, request, claims, queue)
-        if decision.would_refuse:
+        if match.counts and decision.would_refuse:
             decision = await _start_blocks(io, rules, decision)
         if not decision:
             return decision, None
@@ -61,7 +63,7 @@ async def admit(
         full = await _take_slots(io, request, caps, decision, queue)
         if full is not None:
             return None, full
-    if decision is not None:
+    if match.counts and decision is not None:
         for index, rule in enumerate(rules):
             if rule.counts:
                 request.unsettled += (Charge(rule, decision.parts[index]),)

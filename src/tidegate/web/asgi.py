@@ -45,9 +45,9 @@ class RateLimitMiddleware:
         if request is not None:
             await self._inside_another(scope, request, receive, send)
             return
-        inner = dict(scope)
+        inner = {**scope}
         request = inner[KEY] = ASGIRequest(inner, receive)
-        exchange = Exchange(request, send, scope, refuses=True)
+        exchange = Exchange(request, send, scope, True)
         try:
             rest = self.engine.begin(request, None, AWAITING)
             refusal = None if rest is None else await rest
@@ -92,7 +92,7 @@ class Exchange:
     __slots__ = ("_outer_scope", "_refuses", "_request", "_send", "_watcher", "raised", "started")
 
     def __init__(
-        self, request: ASGIRequest, send: Send, outer_scope: Scope, *, refuses: bool = False
+        self, request: ASGIRequest, send: Send, outer_scope: Scope, refuses: bool = False
     ) -> None:
         self._refuses = refuses
         self._request = request
@@ -103,19 +103,20 @@ class Exchange:
         self.raised: Decision | None = None
         """A refusal that the app raised. With `refuses`, the owner is to answer it."""
 
-    def send(self, message: Message) -> Awaitable[None]:
+    async def send(self, message: Message) -> None:
         if not self.started and (self.raised is not None or message.get("status") == 500):
             # A Starlette app inside this one sends its error page while it handles the exception.
             if self._refuses and isinstance(error := sys.exception(), RateLimitExceeded):
                 self.raised = error.decision
             if self.raised is not None:
-                return _drop()
+                return
         request = self._request
         if request.unsettled or request.held:
-            return self._send_and_account(message)
+            await self._send_and_account(message)
+            return
         if not self.started and message["type"] in _STARTS:
             message = self._start(message)
-        return self._send(message)
+        await self._send(message)
 
     def share_scope(self) -> None:
         """Let middleware further out see what the app put in our copy, such as its route."""
@@ -162,10 +163,6 @@ class Exchange:
         if inbox := self._request.listen():
             await inbox.until_left()
             await asyncio.shield(engine.afinish(self._request))
-
-
-async def _drop() -> None:
-    pass
 
 
 async def send_refusal(refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:

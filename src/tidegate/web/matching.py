@@ -32,7 +32,7 @@ class Limit:
                 self.limiter = Limiter(
                     rule.name,
                     # A function names the rate of every request, so this one is never used.
-                    "0/second" if callable(rule.rate) else rule.rate,
+                    "0/day" if callable(rule.rate) else rule.rate,
                     algorithm=rule.algorithm,
                     store=store,
                     # Charges that may yet be refunded must not start a block.
@@ -66,11 +66,13 @@ class Limit:
 class Match:
     """The limits over one method and path, each with its cost, unless a function gives that."""
 
-    __slots__ = ("costs", "first", "plain", "sole")
+    __slots__ = ("costs", "counts", "first", "plain", "sole")
     first: Limiter
 
     def __init__(self, costs: list[tuple[Limit, int]]) -> None:
         self.costs = costs
+        self.counts = bool([limit for limit, _ in costs if limit.rule.counts])
+        """Whether any of them counts by the response."""
         self.plain = False
         """Whether there are limits and all are plain. If so, `first` is the first one's limiter."""
         self.sole = 0

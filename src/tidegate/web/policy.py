@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Any
@@ -57,10 +59,17 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(
-            f'not valid TOML: {error}. Text needs straight quotes, as in rate = "100/minute", '
-            "and each rule starts with [[rules]]"
-        ) from None
+        raise ConfigError(f"not valid TOML: {error}. {_syntax_advice(str(error), text)}") from None
+
+
+def _syntax_advice(error: str, text: str) -> str:
+    # The line may hold a password, so only the character at fault is shown.
+    found = ""
+    if place := re.search(r"at line (\d+), column (\d+)", error):
+        found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    if found and (not found.isascii() or found == "`"):
+        return f"Remove or retype the {unicodedata.name(found, ascii(found)).lower()} there"
+    return 'Text needs straight quotes, as in rate = "100/minute", and a rule starts with [[rules]]'
 
 
 def _options(document: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +95,7 @@ def _options(document: dict[str, Any]) -> dict[str, Any]:
 def _rule(entry: object, number: int) -> Rule:
     if not isinstance(entry, dict):
         raise ConfigError(f"rule {number} is {entry!r}; start each rule with [[rules]]")
-    label = f"rule {entry['name']!r}" if "name" in entry else f"rule {number}"
+    label = f"rule {entry['name']!r}" if entry.get("name") else f"rule {number}"
     for name in entry:
         if name in _SETTINGS and name not in _RULE_ENTRIES:
             raise ConfigError(
@@ -94,7 +103,7 @@ def _rule(entry: object, number: int) -> Rule:
             )
         if name not in _RULE_ENTRIES:
             raise ConfigError(f"{label}: {_unknown(name, _RULE_ENTRIES)}")
-    if "name" not in entry:
+    if not entry.get("name"):
         raise ConfigError(f'{label} has no name; add one, such as name = "api"')
     verified = entry.pop("verified", False)
     rule = Rule(**entry)

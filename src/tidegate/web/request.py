@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 
 from tidegate.core.addresses import UNKNOWN
 from tidegate.core.decision import Decision
-from tidegate.web.inbox import Inbox, Receive, socket_is_closed
+from tidegate.web.inbox import Inbox, Message, Receive, socket_is_closed
 from tidegate.web.proxies import CHAIN_TAIL, FORWARDING_HEADERS, Node, Proxies
 
 if TYPE_CHECKING:
@@ -127,10 +127,10 @@ class ASGIRequest(Request):
         client = scope.get("client")
         self.peer = (client[0] or "") if client else ""
 
-    def receive(self) -> Any:
+    async def receive(self) -> Message:
         """Stand in for the server's `receive`, with what was read while the request waited."""
         assert self._receive is not None
-        return self.inbox.receive() if self.inbox else self._receive()
+        return await (self.inbox.receive() if self.inbox else self._receive())
 
     def header(self, name: str) -> str | None:
         # Frameworks read the first of several lines, so a second must not make a new key.

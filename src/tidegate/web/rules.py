@@ -151,7 +151,9 @@ class Rule:
         if self.rate is None and (self.counts or self.block is not None or self.cost != 1):
             raise ConfigError("cost, count and block apply to a rate; add one, or leave them out")
         if self.concurrency is not None and not (_is_count(self.concurrency) and self.concurrency):
-            raise ConfigError(f"concurrency must be 1 or more, not {self.concurrency!r}")
+            raise ConfigError(
+                f"concurrency must be a whole number, 1 or more, not {self.concurrency!r}"
+            )
         if self.skip is not None and not callable(self.skip):
             raise ConfigError(f"skip must be a function of the request, not {self.skip!r}")
         if not isinstance(self.shadow, bool):

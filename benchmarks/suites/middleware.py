@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import random
 import statistics
 import time
 from itertools import count
@@ -41,14 +42,16 @@ def added_time(contestants):
     """Return the median CPU microseconds that each contestant takes over the one named "bare".
 
     The difference is small beside a request, so it is taken within each of many short rounds.
+    Their order is shuffled, so that nobody always runs in the wake of one other. What the peers
+    do on a thread of their own, expiring keys, is charged to nobody.
     """
     extra = {name: [] for name in contestants if name != "bare"}
-    for _ in range(ROUNDS):
+    for seed in range(ROUNDS):
         taken = {}
-        for name, work in contestants.items():
-            started = time.process_time()
+        for name, work in random.Random(seed).sample(list(contestants.items()), len(contestants)):
+            started = time.thread_time()
             work()
-            taken[name] = (time.process_time() - started) / CALLS * 1e6
+            taken[name] = (time.thread_time() - started) / CALLS * 1e6
         for name, samples in extra.items():
             samples.append(taken[name] - taken["bare"])
     return {name: statistics.median(samples) for name, samples in extra.items()}

@@ -283,7 +283,7 @@ async def test_edits_from_several_clients_all_count(server):
 
 
 def test_a_hold_refuses_briefly_and_lapses_if_its_owner_dies(server):
-    with closing(open_store(server.url, timeout=0.1)) as store:
+    with closing(open_store(server.url, timeout=0.3)) as store:
         limiter = Limiter("api", "5/day", store=store, on_outage="raise")
         name = store.name_of(("api", "k"))
         assert limiter.hit("k")

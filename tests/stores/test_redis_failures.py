@@ -114,6 +114,18 @@ def test_a_cluster_node_takes_only_its_own_keys_down(nodes, caplog):
     assert lines(caplog) == (1, 1)
 
 
+def test_a_node_that_is_down_at_the_first_hit_is_named_and_returns(nodes, caplog):
+    with closing(open_store(f"{nodes[0].url}?prefix={{a}}:", timeout=1)) as store:
+        limiter = Limiter("api", "1000/day", store=store)
+        nodes[2].freeze()
+        try:
+            assert limiter.hit("k").degraded
+        finally:
+            nodes[2].thaw()
+        wait_until(lambda: not limiter.hit("k").degraded, "the node")
+    assert caplog.text.count(f"(node {nodes[2].address})") == len(caplog.records) == 2
+
+
 def test_moving_a_slot_loses_no_count(nodes):
     with opened(nodes[0].url) as store:
         with Traffic(store) as traffic:

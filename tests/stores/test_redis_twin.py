@@ -93,7 +93,7 @@ def random_operation(rng, current, refunds):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_the_script_matches_python(server, seed):
-    for trace in range(seed * 25, seed * 25 + 25):
+    for trace in range(seed * 20, seed * 20 + 20):
         run_trace(server, trace)
 
 

@@ -31,7 +31,7 @@ class NetworkStore(Store):
     default_timeout: ClassVar[float] = 0.25
 
     several_servers = False
-    """If set, the subclass sends each server's calls through a `Breaker` of that server's own."""
+    """If set, the subclass sends its calls through breakers itself, one for each server."""
 
     def __init__(self, url: str, *, clock: Clock | None, timeout: float | None) -> None:
         super().__init__(url, clock=clock, timeout=timeout)
@@ -64,11 +64,11 @@ class NetworkStore(Store):
             with self._watching(operation) as watched:
                 return self._noted(operation, self._send(watched))
         refusals = self.refusals
-        if refusals.seen and (verdict := refusals.recall(operation)):
+        if operation.keys[0] in refusals.seen and (verdict := refusals.recall(operation)):
             return cast("T", verdict)
         asked = monotonic()
         result: Any = self._send(operation)
-        if refusals.seen or not result[0]:
+        if not (result[0] and refusals.seen.keys().isdisjoint(operation.keys)):
             refusals.note_verdict(operation, result, asked)
         return result  # type: ignore[no-any-return]
 
@@ -77,11 +77,11 @@ class NetworkStore(Store):
             with self._watching(operation) as watched:
                 return self._noted(operation, await self._asend(watched))
         refusals = self.refusals
-        if refusals.seen and (verdict := refusals.recall(operation)):
+        if operation.keys[0] in refusals.seen and (verdict := refusals.recall(operation)):
             return cast("T", verdict)
         asked = monotonic()
         result: Any = await self._asend(operation)
-        if refusals.seen or not result[0]:
+        if not (result[0] and refusals.seen.keys().isdisjoint(operation.keys)):
             refusals.note_verdict(operation, result, asked)
         return result  # type: ignore[no-any-return]
 

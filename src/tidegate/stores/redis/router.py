@@ -14,7 +14,6 @@ from hiredis import ReplyError
 
 from tidegate.algorithms.record import load
 from tidegate.errors import StoreBusyError, StoreError
-from tidegate.stores.breaker import Breaker
 from tidegate.stores.redis.layouts import Layout
 from tidegate.stores.redis.node import Node
 from tidegate.stores.redis.script import pack, with_source
@@ -43,34 +42,32 @@ class Router:
         self._skip_discovery = False
 
     def run(self, request: Request) -> Any:
-        layout = self.layout
-        node = layout.node_for(request[0])
+        layout, name = self.layout, request[0]
+        node = layout.node_for(name) or layout.breaker.call(run_steps, self._locate(name, False))
         reply = _UNSENT
-        if node and not node.breaker.cause and monotonic() < layout.due:
+        if not node.breaker.cause and monotonic() < layout.due:
             reply = node.breaker.call(node.ask, request[1])
             if type(reply) is not ReplyError:
                 return reply
-        breaker = node.breaker if node else layout.breaker
-        return breaker.call(run_steps, self._deliver(request, breaker, node, reply))
+        return node.breaker.call(run_steps, self._deliver(request, node, reply))
 
     async def arun(self, request: Request) -> Any:
-        layout = self.layout
-        node = layout.node_for(request[0])
+        layout, name = self.layout, request[0]
+        if (node := layout.node_for(name)) is None:
+            node = await layout.breaker.acall(arun_steps, self._locate(name, False))
         reply = _UNSENT
-        if node and not node.breaker.cause and monotonic() < layout.due:
+        if not node.breaker.cause and monotonic() < layout.due:
             reply = await node.breaker.acall(node.aask, request[1])
             if type(reply) is not ReplyError:
                 return reply
-        breaker = node.breaker if node else layout.breaker
-        return await breaker.acall(arun_steps, self._deliver(request, breaker, node, reply))
+        return await node.breaker.acall(arun_steps, self._deliver(request, node, reply))
 
-    def _deliver(
-        self, request: Request, breaker: Breaker, node: Node | None, reply: Any
-    ) -> Steps[Any]:
+    def _deliver(self, request: Request, node: Node, reply: Any) -> Steps[Any]:
         name, command = request
-        if node is None or reply is _UNSENT:
-            node = yield from self._locate(name, bool(breaker.cause))
-            if breaker.cause:
+        if reply is _UNSENT:
+            probing = bool(node.breaker.cause)
+            node = yield from self._locate(name, probing)
+            if probing:
                 # A full or read-only server still answers refusals, and is not back until it takes
                 # a write. This one changes nothing.
                 yield from self._follow(name, pack("SETRANGE", name, 0, ""), node)
@@ -113,7 +110,7 @@ class Router:
             elif len(detours) == _MOST_DETOURS:
                 raise node.server.refusal(reply)
             elif kind == "NEWER":
-                load(detail.encode(), 0)
+                load(detail.encode(), 0)  # raises the error that every store gives
             elif kind == "NOSCRIPT":
                 # The script that another caller has just sent saves a crowd from sending it too.
                 if kind in detours or monotonic() - node.script_sent_at > 1:

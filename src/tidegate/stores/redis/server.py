@@ -52,7 +52,7 @@ class Server(ForkSafe):
         for reply in needed:
             if isinstance(reply, ReplyError):
                 raise self.refusal(reply)
-        if isinstance(last, ReplyError) and str(last).startswith("NOAUTH"):
+        if isinstance(last, ReplyError) and not str(last).startswith("NOPERM"):
             raise self.refusal(last)
 
     def look_up(self) -> Future[list[Route]]:

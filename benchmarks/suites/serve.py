@@ -1,6 +1,7 @@
 """`tidegate serve` against an empty ASGI app on the same server, and against nginx's limit_req.
 
-Each server has one worker, and wrk asks about 10,000 clients in turn.
+Each server has one worker, and wrk asks about 10,000 clients in turn. An admitted client's record
+has expired by its next turn, so the store's cleaning is part of the time.
 """
 
 import re
@@ -48,7 +49,10 @@ end
 REAL_IP = "set_real_ip_from 127.0.0.1; real_ip_header X-Forwarded-For;"
 LIMIT_REQ = """
 limit_req_zone $binary_remote_addr zone=api:10m rate=100000r/m;
-server {{ listen 127.0.0.1:{port}; limit_req zone=api burst=100000 nodelay; location / {{ empty_gif; }} }}
+server {{
+  listen 127.0.0.1:{port};
+  location / {{ limit_req zone=api burst=100000 nodelay; empty_gif; }}
+}}
 """
 
 

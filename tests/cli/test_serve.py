@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import gateways
 from tests.support.processes import free_port, wait_until
+from tidegate import Limiter
 
 POLICY = """
 trusted_proxies = ["10.0.0.0/8"]
@@ -127,6 +128,28 @@ def test_the_requests_that_traefik_and_envoy_document(service):
     headers = {"X-Forwarded-Uri": "/free", "X-Forwarded-For": "192.0.2.201,192.0.2.1"}
     second, third = (ask(service.port, "POST", "/envoy/api?a", headers) for _ in range(2))
     assert (second.status, second.headers["RateLimit-Remaining"], third.status) == (200, "0", 429)
+
+
+def test_pipelined_checks_are_answered_in_order_on_either_way_through_the_server(service):
+    check = "POST /envoy/api HTTP/1.1\r\nX-Forwarded-For: 192.0.2.60\r\nContent-Length: 2\r\n"
+    requests = [check + "\r\nhi", "HEAD /none HTTP/1.1\r\n\r\n", check + "\r\nhi"]
+    with socket.create_connection(("127.0.0.1", service.port), 30) as connection:
+        connection.sendall("".join([*requests, check, "Connection: close\r\n\r\nhi"]).encode())
+        replies = b"".join(iter(lambda: connection.recv(4096), b""))
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200", b"404", b"200", b"429"]
+
+
+def test_a_waiting_request_holds_up_no_other(tmp_path):
+    policy = POLICY.replace("2/hour", "1/hour") + 'max_wait = "90min"'
+    with start(tmp_path, policy, "--workers", 1) as service:
+        assert ask_as_caddy(service.port, "192.0.2.1").status == 200
+        check = b"POST /envoy/api HTTP/1.1\r\nX-Forwarded-For: 192.0.2.1\r\n\r\n"
+        with socket.create_connection(("127.0.0.1", service.port)) as waiting:
+            waiting.sendall(check)
+            limiter = Limiter("api", "1/hour", store=f"local://{tmp_path}/store")
+            wait_until(lambda: limiter.peek("192.0.2.1").retry_after > 5400, "the reservation")
+            assert ask_as_caddy(service.port, "192.0.2.1").status == 429
+            assert ask_as_caddy(service.port, "192.0.2.2").status == 200
 
 
 def test_a_gateway_that_is_set_up_wrongly_admits_nobody(service):

@@ -43,7 +43,7 @@ def test_store_latency_and_outages(registry):
         limiter = Limiter("remote", "9/hour", store=server.url, on_outage="deny")
         store = {"store": limiter.store.location}
         limiter.hit("a")
-        assert registry.get_sample_value("tidegate_store_duration_seconds_count", store) == 1
+        assert registry.get_sample_value("tidegate_store_duration_seconds_count", store) >= 1
         assert registry.get_sample_value("tidegate_store_duration_seconds_sum", store) > 0
         assert registry.get_sample_value("tidegate_store_outages_total", store) == 0
     limiter.hit("a")

@@ -48,11 +48,15 @@ def show_listings(listings: Iterable[Listing]) -> None:
         if not listing.rows:
             continue
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for index, heading in enumerate(listing.headings):
+        columns = [
+            n for n in range(len(listing.headings)) if any(row[n] != "" for row in listing.rows)
+        ]
+        for index in columns:
+            heading = listing.headings[index]
             justify = "right" if listing.numeric(index) else "left"
             table.add_column(heading, justify=justify, overflow="fold")  # type: ignore[arg-type]
         for row in listing.rows:
-            table.add_row(*map(printable, row))
+            table.add_row(*(printable(row[index]) for index in columns))
         console.print()
         console.print(printable(listing.title), style="bold")
         console.print(table)

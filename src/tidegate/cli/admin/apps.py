@@ -63,7 +63,8 @@ def _wake(app: Any) -> list[object]:
     if (django := sys.modules.get("django.apps")) and django.apps.ready:
         layer = import_module("tidegate.web.django")
         built += layer.find_limits()
-        backends = import_module("django.contrib.auth").get_backends()
+        has_logins = django.apps.is_installed("django.contrib.auth")
+        backends = import_module("django.contrib.auth").get_backends() if has_logins else ()
         if any(isinstance(backend, layer.LoginGuardBackend) for backend in backends):
             built.append(layer.login_guard())
     inner = app

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import logging
 import os
+import signal
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from tempfile import TemporaryDirectory
@@ -18,7 +20,6 @@ from tidegate.errors import needs_extra
 
 SERVER_OPTIONS = {
     "loop": "uvloop",
-    "http": "httptools",
     "ws": "none",
     "proxy_headers": False,
     "access_log": False,
@@ -35,9 +36,17 @@ _MOST_DEFAULT_WORKERS = 4
 
 @click.command()
 @click.option("--policy", metavar="FILE", required=True, help="A TOML policy file.")
-@click.option("--port", default=8400, show_default=True, type=click.IntRange(1, 65535), metavar="N")
+@click.option(
+    "--port",
+    default=8400,
+    show_default=True,
+    type=click.IntRange(1, 65535),
+    metavar="N",
+    help="The port to bind.",
+)
 @click.option(
     "--host",
+    metavar="ADDRESS",
     default="127.0.0.1",
     show_default=True,
     help="The address to bind. Whoever can reach it can spend any client's allowance.",
@@ -60,7 +69,8 @@ def serve(
       tidegate serve --policy limits.toml --port 8400
     """
     with needs_extra("serve"):
-        uvicorn, *_ = map(import_module, ("uvicorn", "httptools", "uvloop"))
+        uvicorn, _ = map(import_module, ("uvicorn", "uvloop"))
+    protocol = import_module("tidegate.cli.gateway.protocol").GatewayProtocol
     if metrics:
         import_module("tidegate.metrics.prometheus")
         os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
@@ -69,12 +79,15 @@ def serve(
         arguments = policy, os.path.join(directory, "policy.toml"), store, workers
         LivePolicy(*arguments)
         os.environ[_SETTINGS] = json.dumps([arguments, metrics])
+        # The server raises the signal again once it has stopped, which would skip the cleaning up.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         uvicorn.run(
             f"{__name__}:worker_app",
             factory=True,
             host=host,
             port=port,
             workers=workers,
+            http=protocol,
             lifespan="on",
             **SERVER_OPTIONS,
         )

@@ -29,11 +29,11 @@ class LivePolicy:
         self.stale = False
         """Whether the file is bad, so that an earlier policy is in force."""
         try:
-            self.engine = self._load()
+            self._use(self._load())
         except ConfigError:
             if not os.path.exists(last_good):
                 raise
-            self.engine = policy_engine(last_good, store)
+            self._use(policy_engine(last_good, store))
             self.stale = True
 
     async def watch(self) -> None:
@@ -48,7 +48,7 @@ class LivePolicy:
 
     def _reload(self) -> None:
         try:
-            self.engine = self._load()
+            self._use(self._load())
         except Exception as error:
             self.stale = True
             log.error("keeping the old policy: %s", error)
@@ -56,13 +56,21 @@ class LivePolicy:
             self.stale = False
             log.info("reloaded %s", self._path)
 
+    def _use(self, engine: Engine) -> None:
+        self.engine = engine
+        self.waits = any(
+            limit.rule.max_wait or (limit.limiter and limit.limiter.store.remote)
+            for limit in engine.limits.all
+        )
+
     def _load(self) -> Engine:
         engine = policy_engine(self._path, self._store)
         self._check(engine)
         draft = Path(f"{self._last_good}.{os.getpid()}")
         try:
             draft.write_bytes(Path(self._path).read_bytes())
-            draft.replace(self._last_good)
+            if self._stamp() == self._version:
+                draft.replace(self._last_good)
         except OSError as error:
             log.warning("cannot keep a copy of the policy: %s", error)
         return engine

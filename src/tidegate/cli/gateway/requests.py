@@ -28,10 +28,12 @@ class GatewayRequest(ASGIRequest):
     Raises KeyError with the name of a header that the gateway left out.
     """
 
-    def __init__(self, scope: Scope, receive: Receive, names: tuple[bytes, bytes] | None) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive | None, names: tuple[bytes, bytes] | None
+    ) -> None:
         self.scope = scope
         self._receive = receive
-        last_lines = dict(scope["headers"])
+        last_lines = self._last_lines = dict(scope["headers"])
         if names is None:
             self.method = scope["method"]
             self.path = scope["path"].removeprefix(ENVOY)
@@ -40,6 +42,9 @@ class GatewayRequest(ASGIRequest):
             self.path = path_of(last_lines[names[1]].decode(errors="replace"))
         self._earlier, _, peer = last_lines[b"x-forwarded-for"].decode("latin-1").rpartition(",")
         self.peer = "" if peer == "unix:" else peer.strip()
+
+    def header(self, name: str) -> str | None:
+        return super().header(name) if name.encode() in self._last_lines else None
 
     def was_forwarded(self) -> bool:
         return bool(self._earlier)

@@ -6,97 +6,118 @@ import asyncio
 import json
 import logging
 from collections.abc import Callable
+from time import monotonic
 
 from tidegate.cli.gateway.reloading import LivePolicy
 from tidegate.cli.gateway.requests import ENVOY, GATEWAYS, NGINX, GatewayRequest
 from tidegate.errors import StoreError
 from tidegate.web.asgi import Scope, Send
-from tidegate.web.drivers import AWAITING
+from tidegate.web.engine import Engine
 from tidegate.web.inbox import Receive
 from tidegate.web.refusals import Refusal
 
-Headers = list[tuple[bytes, bytes]]
-Reply = tuple[int, Headers, bytes]
+Reply = tuple[int, list[tuple[bytes, bytes]], bytes]
+"""A status, headers and a body."""
 
 log = logging.getLogger("tidegate")
 
-_EMPTY = (b"content-length", b"0")
-_END = {"type": "http.response.body"}
-_JSON = (b"content-type", b"application/json")
+_SECONDS_BETWEEN_COMPLAINTS = 10
+_BARE_ADMISSION: Reply = (200, [], b"")
+_UNAVAILABLE = Refusal(503, "rate limiting is unavailable", retry_after=1)
 
 
 class DecisionService:
     def __init__(self, policy: LivePolicy, metrics: Callable[[], Reply] | None = None) -> None:
-        self._policy = policy
+        self.policy = policy
         self._metrics = metrics
-        self._complaints: set[str] = set()
+        self._quiet_until = 0.0
+
+    def answer_now(self, engine: Engine, scope: Scope) -> Reply:
+        """Answer with an engine that waits for no network and no queue."""
+        request = self._read(scope, None)
+        if isinstance(request, tuple):
+            return request
+        try:
+            engine.check(request)
+        except StoreError as error:
+            request.refusal = _UNAVAILABLE
+            self._complain(str(error))
+        return _verdict(engine, request)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._live(receive, send)
-        path = scope["path"]
-        names = GATEWAYS.get(path)
-        if names is None and not path.startswith(ENVOY + "/"):
-            return await _reply(send, *self._page(path))
+            await self._live(receive, send)
+            return
+        status, headers, body = await self._answer(scope, receive)
+        headers = [*headers, (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _answer(self, scope: Scope, receive: Receive) -> Reply:
+        request = self._read(scope, receive)
+        if isinstance(request, tuple):
+            return request
+        engine = self.policy.engine
         try:
-            request = GatewayRequest(scope, receive, names)
-        except KeyError as missing:
-            return await _reply(send, *self._misconfigured(missing.args[0].decode()))
-        engine = self._policy.engine
-        try:
-            rest = engine.begin(request, None, AWAITING)
-            refusal = None if rest is None else await rest
-        except StoreError:
-            refusal = request.refusal = Refusal(503, "rate limiting is unavailable", retry_after=1)
+            await engine.acheck(request)
+        except StoreError as error:
+            request.refusal = _UNAVAILABLE
+            self._complain(str(error))
         finally:
             if request.inbox:
                 request.inbox.close()
-        if refusal is not None:
-            return await _reply(send, *_refusal(refusal, engine.byte_headers(request), path))
-        # Caddy and Traefik give a client no header of an admission. Envoy admits only on 200.
-        headers = engine.byte_headers(request) if path == NGINX or names is None else []
-        headers.append(_EMPTY)
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        return await send(_END)
+        return _verdict(engine, request)
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
-        watcher = asyncio.create_task(self._policy.watch())
+        watcher = asyncio.create_task(self.policy.watch())
         await send({"type": "lifespan.startup.complete"})
         await receive()
         watcher.cancel()
         await send({"type": "lifespan.shutdown.complete"})
 
+    def _read(self, scope: Scope, receive: Receive | None) -> GatewayRequest | Reply:
+        """Return the request that a gateway asks about, or the reply to anything else."""
+        path = scope["path"]
+        names = GATEWAYS.get(path)
+        if names is None and not path.startswith(ENVOY + "/"):
+            return self._page(path)
+        try:
+            return GatewayRequest(scope, receive, names)
+        except KeyError as missing:
+            complaint = f"the gateway must set the header {missing.args[0].decode()}"
+        self._complain(complaint)
+        return _json(500, error=complaint)
+
+    def _complain(self, complaint: str) -> None:
+        if monotonic() >= self._quiet_until:
+            self._quiet_until = monotonic() + _SECONDS_BETWEEN_COMPLAINTS
+            log.error("%s", complaint)
+
     def _page(self, path: str) -> Reply:
         if path == "/health":
-            return _json(200, status="ok", policy="stale" if self._policy.stale else "current")
+            return _json(200, status="ok", policy="stale" if self.policy.stale else "current")
         if path == "/metrics" and self._metrics:
             return self._metrics()
         paths = ", ".join([*GATEWAYS, ENVOY + "/..."])
         return _json(404, error=f"a gateway asks the path with its own name: {paths}")
 
-    def _misconfigured(self, header: str) -> Reply:
-        complaint = f"the gateway must set the header {header}"
-        if complaint not in self._complaints:
-            self._complaints.add(complaint)
-            log.error("%s", complaint)
-        return _json(500, error=complaint)
 
-
-def _refusal(refusal: Refusal, headers: Headers, path: str) -> Reply:
-    content_type = refusal.content_type.encode()
-    if path != NGINX:
-        return refusal.status, [*headers, (b"content-type", content_type)], refusal.body
+def _verdict(engine: Engine, request: GatewayRequest) -> Reply:
+    asked, refusal = request.scope["path"], request.refusal
+    if refusal is None:
+        if asked != NGINX and asked in GATEWAYS:
+            # Caddy and Traefik show a client no header of an admission.
+            return _BARE_ADMISSION
+        return 200, engine.byte_headers(request), b""
+    headers = engine.byte_headers(request)
+    if asked != NGINX:
+        headers.append((b"content-type", refusal.content_type.encode()))
+        return refusal.status, headers, refusal.body
     # auth_request turns a 429 into a 500, and never reads a body.
-    real = [(b"tidegate-status", b"%d" % refusal.status), (b"tidegate-body", refusal.body)]
-    return 403, headers + real, b""
+    headers += (b"tidegate-status", b"%d" % refusal.status), (b"tidegate-body", refusal.body)
+    return 403, headers, b""
 
 
 def _json(status: int, /, **fields: str) -> Reply:
-    return status, [_JSON], json.dumps(fields).encode()
-
-
-async def _reply(send: Send, status: int, headers: Headers, body: bytes) -> None:
-    headers.append((b"content-length", b"%d" % len(body)))
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+    return status, [(b"content-type", b"application/json")], json.dumps(fields).encode()

@@ -36,10 +36,12 @@ from tidegate.web.engine import Engine
     type=click.Path(exists=True, dir_okay=False, allow_dash=True),
 )
 @options.policy
-@click.option("--rate", help="One rate for each client address, such as 100/minute.")
+@click.option(
+    "--rate", metavar="RATE", help="One rate for each client address, such as 100/minute."
+)
 @click.option("--html", type=click.Path(dir_okay=False), help="Also write a page with charts.")
 @click.option(
-    "--top", default=10, type=click.IntRange(0), metavar="N", help="List the N clients hit hardest."
+    "--top", default=10, show_default=True, metavar="N", help="List the N clients hit hardest."
 )
 @options.as_json
 def replay(

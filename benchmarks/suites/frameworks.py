@@ -1,7 +1,7 @@
 """The time that a route's limit adds to a request, with the default store and headers on.
 
-Each app is called directly, from 1,000 addresses in turn. A limit's cost is the time of an app
-that has it, less the time of the same app with no limiter. The peers count in memory, which is
+Each app is called directly, from 1,000 addresses in turn. A limit's cost is the CPU time of an
+app that has it, less that of the same app with no limiter. The peers count in memory, which is
 their default and their fastest store. django-ratelimit and REST framework write no quota headers.
 """
 
@@ -14,7 +14,7 @@ import types
 from benchmarks.harness import Row
 from tidegate.testing.isolation import fresh_store
 
-RATE = "1000000/hour"
+RATE = "100/hour"
 ADDRESSES = [f"198.18.{n // 250}.{n % 250 + 1}" for n in range(1000)]
 BATCH = 25
 ROUNDS = 6
@@ -69,16 +69,16 @@ def wsgi_calls(app, path="/items"):
     return calls
 
 
-def added(label, peer_name, target, bare, ours, theirs):
+def added(label, peer_name, target, bare, ours, theirs, addresses=ADDRESSES):
     """Take turns in short batches, since a difference of two times is easily lost in noise."""
     extra = {ours: [], theirs: []}
     for _ in range(ROUNDS):
         for start in range(0, len(ADDRESSES), BATCH):
             times = {}
             for calls in (ours, bare, theirs):
-                started = time.perf_counter()
-                calls(ADDRESSES[start : start + BATCH])
-                times[calls] = (time.perf_counter() - started) / BATCH * 1e6
+                started = time.process_time()
+                calls(addresses[start : start + BATCH])
+                times[calls] = (time.process_time() - started) / BATCH * 1e6
             for calls, differences in extra.items():
                 differences.append(times[calls] - times[bare])
     warm = len(ADDRESSES) // BATCH
@@ -86,8 +86,8 @@ def added(label, peer_name, target, bare, ours, theirs):
     return Row(label, our_time, peer_name, their_time, target)
 
 
-def fastapi_row():
-    from fastapi import FastAPI, Request, Response
+def fastapi_rows():
+    from fastapi import Depends, FastAPI, Request, Response
     from slowapi import Limiter
     from slowapi.util import get_remote_address
 
@@ -97,49 +97,49 @@ def fastapi_row():
     async def items_for_slowapi(request: Request, response: Response):
         return {"ok": True}
 
-    bare, ours, theirs = FastAPI(), FastAPI(), FastAPI()
+    async def nothing():
+        pass
+
+    bare, empty, ours, theirs = (FastAPI() for _ in range(4))
     bare.get("/items")(items)
+    empty.get("/items", dependencies=[Depends(nothing)])(items)
     theirs.state.limiter = Limiter(get_remote_address, headers_enabled=True)
     theirs.get("/items")(theirs.state.limiter.limit(RATE)(items_for_slowapi))
-    loop = asyncio.new_event_loop()
-    calls = [asgi_calls(app, loop) for app in (bare, ours, theirs)]
-    # The other two are started before this import, so that only ours pays for its hook.
-    calls[0](ADDRESSES[:1])
-    calls[2](ADDRESSES[:1])
+    # The others are built before the next import, so that only ours pays for its hook.
+    for app in bare, empty, theirs:
+        app.middleware_stack = app.build_middleware_stack()
     from tidegate.web.fastapi import limit
 
     ours.get("/items", dependencies=[limit(RATE)])(items)
-    return added("FastAPI, a route's limit", "slowapi", 3, *calls)
+    loop = asyncio.new_event_loop()
+    bare, empty, ours, theirs = (asgi_calls(app, loop) for app in (bare, empty, ours, theirs))
+    yield added("FastAPI, a route's limit", "slowapi", 3, bare, ours, theirs)
+    yield added("The same", "an empty dependency", None, bare, ours, empty)
 
 
 def flask_row():
-    from flask import Flask, request_started
+    from flask import Flask
     from flask_limiter import Limiter
     from flask_limiter.util import get_remote_address
 
+    class Untouched(Flask):
+        # Taken before the next import, so that only ours pays for its hook.
+        full_dispatch_request = Flask.full_dispatch_request
+
     from tidegate.web.flask import limit
 
-    def app_with(decorator):
-        app = Flask("bench")
-        app.get("/items")(decorator(app)(lambda: {"ok": True}))
-        return app
+    def items():
+        return {"ok": True}
 
-    def flask_limiter(app):
-        options = {"storage_uri": "memory://", "headers_enabled": True}
-        app.limiter = Limiter(get_remote_address, app=app, **options)
-        return app.limiter.limit(RATE)
-
-    def without_our_hook(calls):
-        def muted(addresses):
-            with request_started.muted():
-                calls(addresses)
-
-        return muted
-
-    bare = without_our_hook(wsgi_calls(app_with(lambda app: lambda view: view)))
-    theirs = without_our_hook(wsgi_calls(app_with(flask_limiter)))
-    ours = wsgi_calls(app_with(lambda app: limit(RATE)))
-    return added("Flask, a route's limit", "Flask-Limiter", 6, bare, ours, theirs)
+    bare, ours, theirs = Untouched("bench"), Flask("bench"), Untouched("bench")
+    options = {"storage_uri": "memory://", "headers_enabled": True}
+    theirs.limiter = Limiter(get_remote_address, app=theirs, **options)
+    bare.get("/items")(items)
+    ours.get("/items")(limit(RATE)(lambda: {"ok": True}))
+    theirs.get("/items")(theirs.limiter.limit(RATE)(items))
+    return added(
+        "Flask, a route's limit", "Flask-Limiter", 6, *map(wsgi_calls, (bare, ours, theirs))
+    )
 
 
 def django_rows():
@@ -180,7 +180,7 @@ def django_rows():
             return Response({"ok": True})
 
     views = {
-        "view": [items, limit(RATE)(items), ratelimit(key="ip", rate="1000000/h")(items)],
+        "view": [items, limit(RATE)(items), ratelimit(key="ip", rate="100/h")(items)],
         "api": [
             Items.as_view(throttle_classes=classes)
             for classes in ([], [RateLimitThrottle], [AnonRateThrottle])
@@ -199,13 +199,16 @@ def django_rows():
 
         return view_calls
 
-    view_calls, api_calls = (map(calls_to, each) for each in views.values())
+    view_calls, api_calls = ([*map(calls_to, each)] for each in views.values())
     yield added("Django, a view's limit", "django-ratelimit", 3, *view_calls)
     yield added("REST framework, a throttle", "AnonRateThrottle", 1.5, *api_calls)
+    # REST framework keeps a list of each client's requests, so its time grows with them.
+    busy = [f"198.19.0.{n % 64 + 1}" for n in range(len(ADDRESSES))]
+    yield added("The same, clients near their limit", "AnonRateThrottle", None, *api_calls, busy)
 
 
 def rows():
     with fresh_store():
-        yield fastapi_row()
+        yield from fastapi_rows()
         yield flask_row()
         yield from django_rows()

@@ -1,5 +1,6 @@
 """What every web layer does alike, and then what every framework's route limits do alike."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 from tests.frameworks.layers import FRAMEWORKS, LAYERS, PEER, Route
 from tests.support.processes import free_port
 from tidegate import ConfigError, Limiter, LoginGuard, Rule, client_ip, header, open_store
+from tidegate.stores.memory import MemoryStore
 
 OTHER = "198.51.100.9"
 PREFLIGHT = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
@@ -345,3 +347,52 @@ def test_max_wait_delays_a_request_instead_of_refusing_it(limited, tidegate_cloc
     started = tidegate_clock.time()
     assert client.statuses(3) == [200] * 3
     assert tidegate_clock.time() - started == 2
+
+
+def test_on_refusal_replaces_a_routes_response_too(limited):
+    def on_refusal(request, decision):
+        return {"limit": decision.name, "client": client_ip(request)}
+
+    client = limited({"rate": "1/minute", "name": "own"}, on_refusal=on_refusal)
+    client.get()
+    refused = client.get()
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "60")
+    assert refused.json() == {"limit": "own", "client": PEER}
+
+
+def test_one_switch_turns_everything_off(limited):
+    assert limited({"rate": "1/hour"}, rules="1/hour", enabled=False).statuses(3) == [200] * 3
+
+
+def test_a_route_limit_may_not_take_a_rules_name(limited):
+    client = limited({"rate": "5/hour", "name": "api"}, rules=[Rule("api", "9/hour")])
+    assert client.get().status_code == 500
+
+
+class DistantStore(MemoryStore):
+    """Counts the calls that would hold up an event loop if they crossed a network."""
+
+    remote = True
+    blocking_calls = 0
+
+    def shortcut(self, name, meter):
+        return None
+
+    def run(self, operation):
+        self.blocking_calls += asyncio._get_running_loop() is not None
+        return super().run(operation)
+
+    async def arun(self, operation):
+        return super().run(operation)
+
+
+@pytest.mark.parametrize("options", [{}, {"rules": "9/minute"}], ids=["alone", "middleware"])
+def test_no_call_to_a_network_store_blocks_an_event_loop(limited, options):
+    store = DistantStore("memory://", clock=None, timeout=None)
+    limits = [{"rate": "5/hour", "count": "failures", "concurrency": 1}, {"rate": "2/hour"}]
+    if options:
+        client = limited(*limits, store=store, **options)
+    else:
+        client = limited(*(each | {"store": store} for each in limits))
+    assert client.statuses(1, "/?status=crash") + client.statuses(2) == [500, 200, 429]
+    assert store.blocking_calls == 0

@@ -2,10 +2,12 @@ import asyncio
 import inspect
 
 import pytest
+from asgiref.testing import ApplicationCommunicator
 from django.conf.urls.i18n import i18n_patterns
 from django.contrib.auth.models import User
 from django.core import checks
-from django.http import HttpResponse
+from django.db import connection
+from django.http import HttpResponse, StreamingHttpResponse
 from django.test import RequestFactory, override_settings
 from django.urls import include, path
 from django.utils.decorators import method_decorator
@@ -200,3 +202,34 @@ def test_system_checks_cover_the_views(cleanup):
 def test_limit_without_its_parentheses_says_so():
     with pytest.raises(ConfigError, match="parentheses"):
         limit(index)(RequestFactory().get("/"))
+
+
+async def test_a_client_that_leaves_a_stream_frees_its_slot(cleanup):
+    async def chunks():
+        yield b"first"
+        await asyncio.Event().wait()
+
+    @limit(concurrency=1)
+    async def stream(request):
+        return StreamingHttpResponse(chunks())
+
+    app = django_client([path("", stream)], cleanup, is_async=True).app
+    scope = {"type": "http", "method": "GET", "path": "/", "client": (PEER, 1)}
+    for _ in range(2):
+        server = ApplicationCommunicator(app, scope)
+        await server.send_input({"type": "http.request"})
+        assert (await server.receive_output(30))["status"] == 200
+        assert (await server.receive_output(30))["body"] == b"first"
+        await server.send_input({"type": "http.disconnect"})
+        await server.wait(30)
+
+
+def test_a_caught_refusal_still_rolls_back_an_atomic_request(cleanup, users, monkeypatch):
+    @limit("9/minute")
+    def view(request):
+        User.objects.create_user("half-made")
+        Limiter("none", "0/minute").throttle("")
+
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    assert django_client([path("", view)], cleanup).statuses(1) == [429]
+    assert not User.objects.filter(username="half-made").exists()

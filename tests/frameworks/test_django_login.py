@@ -3,13 +3,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.apps import apps
 from django.contrib import admin
-from django.contrib.auth import aauthenticate, authenticate, signals
+from django.contrib.auth import aauthenticate, authenticate, login, signals
 from django.contrib.auth.backends import BaseBackend
+from django.contrib.auth.models import User
+from django.contrib.sessions.backends.db import SessionStore
 from django.core.exceptions import PermissionDenied
 from django.http import HttpResponse
-from django.test import Client
+from django.test import Client, RequestFactory
 from django.urls import path
+from django.views.debug import ExceptionReporter
 from rest_framework.authentication import BasicAuthentication
 from rest_framework.authtoken.views import obtain_auth_token
 from rest_framework.response import Response
@@ -184,3 +188,24 @@ def test_sessions_name_the_backend_that_knows_the_user(build, users):
 def test_switched_off(build):
     client = build(TIDEGATE={"enabled": False, "login": {"failures": "1/hour"}})
     assert [log_in(client, "/own", each).status_code for each in ("no", "right")] == [401, 200]
+
+
+def test_login_after_sign_up_still_needs_no_backend_named(build, users, cleanup):
+    build(AUTHENTICATION_BACKENDS=[GUARD, MODEL])
+    apps.get_app_config("tidegate").ready()
+    cleanup.callback(delattr, User, "backend")
+    request = RequestFactory().get("/")
+    request.session = SessionStore()
+    login(request, User.objects.get(username="bob"))
+    assert request.session["_auth_user_backend"] == MODEL
+
+
+def test_the_password_stays_out_of_error_reports(build):
+    build()
+    request, password = RequestFactory().get("/"), "".join(["cr", "ash"])
+    with pytest.raises(RuntimeError) as raised:
+        authenticate(request, username="alice", password=password)
+    report = ExceptionReporter(request, raised.type, raised.value, raised.tb)
+    ours = [frame for frame in report.get_traceback_frames() if "web/django" in frame["filename"]]
+    assert ours
+    assert password not in repr([frame["vars"] for frame in ours])

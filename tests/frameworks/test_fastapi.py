@@ -12,7 +12,7 @@ from starlette.testclient import TestClient, WebSocketDenialResponse
 from starlette.websockets import WebSocketDisconnect
 
 from tests.frameworks.layers import PEER, Client
-from tidegate import Limiter, LoginGuard, RateLimitExceeded, client_ip
+from tidegate import Limiter, LoginGuard, RateLimitExceeded, Rule, client_ip
 from tidegate.web import starlette
 from tidegate.web.asgi import RateLimitMiddleware
 from tidegate.web.fastapi import find_limits, limit, limit_messages
@@ -231,3 +231,27 @@ def test_a_starlette_mount_has_one_counter():
     client = Client(app, asgi=True)
     assert client.statuses(1, "/api/a") + client.statuses(1, "/api/b") == [200, 429]
     assert names(app) == ["/api"]
+
+
+def test_an_app_mounted_in_itself(app, client):
+    app.get("/a", dependencies=[limit("1/minute")])(index)
+    app.mount("/v1", app)
+    assert client.statuses(1, "/v1/a") + client.statuses(1, "/a") == [200, 429]
+
+
+def test_a_refusal_raised_in_an_open_websocket_closes_it(app):
+    @app.websocket("/")
+    async def talk(websocket: WebSocket):
+        await websocket.accept()
+        await Limiter("none", "0/minute").athrottle("")
+
+    with TestClient(app).websocket_connect("/") as socket:
+        assert socket.receive()["code"] == 1008
+
+
+def test_openapi_covers_the_middlewares_rules(app):
+    app.add_middleware(RateLimitMiddleware, rules=[Rule("all", "9/minute", cost={"/health": 0})])
+    for path in "/items/{id}", "/health":
+        app.get(path)(index)
+    paths = app.openapi()["paths"].values()
+    assert ["429" in item["get"]["responses"] for item in paths] == [True, False]

@@ -8,6 +8,7 @@ from flask.views import MethodView
 from tests.frameworks.layers import PEER, Client
 from tidegate import ConfigError, Limiter, LoginGuard, RateLimitExceeded, client_ip
 from tidegate.web.flask import RateLimit, exempt, find_limits, limit
+from tidegate.web.wsgi import RateLimitMiddleware
 
 pytestmark = pytest.mark.usefixtures("tidegate_clock")
 
@@ -188,3 +189,12 @@ def test_a_slot_is_freed_in_flasks_test_client_and_when_errors_propagate(app):
 def test_limit_without_its_parentheses_says_so():
     with pytest.raises(ConfigError, match="parentheses"):
         limit(new_view())()
+
+
+def test_under_the_wsgi_middleware_a_limit_inherits_its_settings(app, client):
+    app.wsgi_app = RateLimitMiddleware(app.wsgi_app, rules="9/minute", headers="legacy")
+    decorate(app.route("/"), limit("1/minute"))
+    answers = [client.get() for _ in range(2)]
+    assert [each.status_code for each in answers] == [200, 429]
+    assert [each.headers["X-RateLimit-Limit"] for each in answers] == ["1", "1"]
+    assert [found.name for found in find_limits(app)] == ["default", "shop:index"]

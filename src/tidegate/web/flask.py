@@ -1,6 +1,6 @@
 """Rate limiting for Flask: an extension for app-wide rules, and a decorator for routes.
 
-Importing this module listens for every app's requests. That is what lets a limit hold when its
+Importing this module extends `Flask.full_dispatch_request`. That is what lets a limit hold when its
 decorator stands above `@app.route`, and what answers RateLimitExceeded with no extension.
 """
 
@@ -15,7 +15,9 @@ from weakref import WeakSet
 
 from tidegate.errors import ConfigError, RateLimitExceeded, needs_extra
 from tidegate.stores.forks import ForkSafe
+from tidegate.web import wsgi
 from tidegate.web.engine import Engine, Options, default_engine
+from tidegate.web.headers import replacing
 from tidegate.web.matching import Rules
 from tidegate.web.refusals import Refusal
 from tidegate.web.request import KEY, Request, WSGIRequest
@@ -121,9 +123,21 @@ class _Limits:
         self.steps: dict[tuple[Declared, str | None], Step] = {}
         self.exempt: set[tuple[str | None, str]] = set()
         self.endpoints = -1
-        # Setup may be over, so these go straight into the tables. The first hook runs last.
-        app.error_handler_spec[None][None].setdefault(RateLimitExceeded, _handle_refusal)
-        app.after_request_funcs[None].insert(0, _end_request)
+        # Setup may be over, so these go straight into the tables.
+        handlers = app.error_handler_spec[None][None]
+        # The app's own handler stays. The WSGI middleware's knows nothing of route limits.
+        if getattr(handlers.get(RateLimitExceeded), "__module__", wsgi.__name__) == wsgi.__name__:
+            handlers[RateLimitExceeded] = _handle_refusal
+        if self.engine:
+            app.before_request_funcs[None].insert(0, partial(self.check_rules, self.engine))
+
+    def check_rules(self, engine: Engine) -> None:
+        native = _current_request()
+        is_exempt = self.exempt and (native.endpoint, native.method) in self.exempt
+        # Checking no rules still applies `deny`.
+        limits = default_engine().limits if is_exempt else None
+        if refusal := engine.check(_request_for(native), limits):
+            _raise(refusal)
 
     def read_routes(self, app: Flask) -> None:
         """Wrap the views that still lack one of their limits, and name them all."""
@@ -201,19 +215,6 @@ def _request_for(native: flask.Request) -> Request:
     return request
 
 
-def _start_request(app: Flask) -> None:
-    limits = _limits_of(app)
-    engine = limits.engine
-    if engine is None:
-        return
-    native = _current_request()
-    request = _request_for(native)
-    # Checking no rules still applies `deny`.
-    is_exempt = limits.exempt and (native.endpoint, native.method) in limits.exempt
-    if refusal := engine.check(request, default_engine().limits if is_exempt else None):
-        _raise(refusal)
-
-
 def _raise(refusal: Refusal) -> None:
     if refusal.decision is None:
         flask.abort(_response(refusal))
@@ -239,32 +240,40 @@ def _handle_refusal(error: RateLimitExceeded) -> Any:
     return _response(refusal)
 
 
-def _end_request(response: Response) -> Response:
-    native = _current_request()
-    request: Request | None = native.environ.get(KEY)
-    if request is None or request.native is not native or request.in_flight or not request.engine:
-        return response
-    engine = request.engine
+def _end(request: Request, engine: Engine, response: Response) -> None:
     if request.unsettled:
         engine.settle(request, response.status_code)
+    # Headers.set would scan the list and check the value, for each of ours.
     headers = response.headers
-    for name, value in engine.text_headers(request):
-        headers.set(name, value)
+    headers._list = replacing(headers._list, engine.text_headers(request))
     if request.held and response.is_streamed:
         response.direct_passthrough = False  # which would skip call_on_close
         response.call_on_close(partial(engine.finish, request))
     elif request.held:
         engine.finish(request)
+
+
+_dispatch = Flask.full_dispatch_request
+
+
+@wraps(_dispatch)
+def _dispatch_with_limits(app: Flask) -> Response:
+    _limits_of(app)
+    native = _current_request()
+    try:
+        response = _dispatch(app)
+    except BaseException as error:
+        failed, engine = _request_for(native), default_engine()
+        engine.settle(failed, 500 if isinstance(error, Exception) else None)
+        engine.finish(failed)
+        raise
+    request = native.environ.get(KEY)
+    # A request in flight belongs to WSGI middleware further out, which ends it.
+    if request and request.native is native and request.engine and not request.in_flight:
+        _end(request, request.engine, response)
+        # The environ holds the request. Leave no cycle, which would keep it for the collector.
+        request.native, request.environ = None, {}
     return response
 
 
-def _fail_request(app: Flask, **_: object) -> None:
-    """Clean up after an unhandled error, which in debug mode passes no `after_request` hook."""
-    request: Request | None = _current_request().environ.get(KEY)
-    if request is not None and request.engine:
-        request.engine.settle(request, 500)
-        request.engine.finish(request)
-
-
-flask.request_started.connect(_start_request, weak=False)
-flask.got_request_exception.connect(_fail_request, weak=False)
+Flask.full_dispatch_request = _dispatch_with_limits  # type: ignore[method-assign,assignment]

@@ -145,7 +145,7 @@ class Declared:
         if identity not in self._steps:
             rule = copy.copy(self.rule)
             rule.name = self._name or _as_name(label)
-            if guarded and isinstance(rule.key, HeaderKey):
+            if guarded and isinstance(rule.key, HeaderKey) and not rule.key.verified:
                 rule.key = HeaderKey(rule.key.name, verified=True)
             self._steps[identity] = Step(rule)
         return self._steps[identity]

@@ -7,7 +7,8 @@ the headers where no middleware of ours does.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from functools import wraps
 from typing import Any, NamedTuple, Unpack
 
@@ -30,8 +31,7 @@ __all__ = ["find_limits", "limit"]
 
 POLICY_VIOLATION = 1008
 
-route_listers: list[Callable[[Any], Iterable[Any]]] = [iter]
-"""The last of these lists a router's routes. FastAPI's also opens included routers."""
+_Ours = Middleware | RateLimitMiddleware | None
 
 
 def limit(rate: Rate = None, **options: Unpack[LimitOptions]) -> Middleware:
@@ -74,7 +74,7 @@ class _Site(NamedTuple):
     label: str
     route: Any
     limits: list[Declared]
-    middleware: Middleware | RateLimitMiddleware | None
+    middleware: _Ours
 
 
 def step_for(declared: Declared, endpoint: object, scope: Scope) -> Step:
@@ -109,12 +109,12 @@ def _index(router: Any) -> dict[tuple[Declared, int], list[tuple[Any, Step]]]:
 
 def _named_sites(app: Any) -> Iterator[tuple[_Site, dict[Declared, Step]]]:
     names = Names()
-    for site in _sites(app, "", None, None):
+    for site in _sites(app, "", None, None, ()):
         yield site, names.give(dict.fromkeys(site.limits, site.label))
 
 
 def _sites(
-    app: Any, path: str, route: Any, middleware: Middleware | RateLimitMiddleware | None
+    app: Any, path: str, route: Any, middleware: _Ours, parents: tuple[object, ...]
 ) -> Iterator[_Site]:
     """Go down through an ASGI app's wrappers to its router, and on into each route."""
     limits = dependency_limits(getattr(route, "dependant", None))
@@ -127,12 +127,23 @@ def _sites(
     methods = set(getattr(route, "methods", None) or ())
     verbs = ",".join(sorted(methods - {"HEAD"} or methods))
     yield _Site(f"{verbs} {path or '/'}".strip(), route, limits, middleware)
+    routes = getattr(app, "routes", None)
+    # An app may be mounted in itself, to answer under a second prefix.
+    if not isinstance(routes, list) or any(routes is parent for parent in parents):
+        return
     for ours in our_middleware(app):
         yield _Site(path, route, [], middleware := ours)
-    for inner in route_listers[-1](getattr(app, "routes", ())):
+    for inner in _with_included(routes):
         host = getattr(inner, "host", None) or ""
         inner_path = host + path + (getattr(inner, "path", None) or "")
-        yield from _sites(getattr(inner, "app", None), inner_path, inner, middleware)
+        yield from _sites(
+            getattr(inner, "app", None), inner_path, inner, middleware, (*parents, routes)
+        )
+
+
+def _with_included(routes: list[Any]) -> Iterable[Any]:
+    # Where FastAPI lacks this function, it has copied included routes into the list.
+    return list(getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)(routes))
 
 
 def dependency_limits(dependant: Any) -> list[Declared]:
@@ -153,7 +164,7 @@ def our_middleware(app: Any) -> list[Middleware]:
     ]
 
 
-def engine_of(middleware: Middleware | RateLimitMiddleware | None) -> Engine | None:
+def engine_of(middleware: _Ours) -> Engine | None:
     if isinstance(middleware, Middleware):
         factory: Any = middleware.cls
         middleware = factory(None, *middleware.args, **middleware.kwargs)
@@ -213,7 +224,7 @@ def extend(app_class: type[Starlette]) -> None:
 
     @wraps(build)
     def build_with_limits(app: Starlette) -> ASGIApp:
-        app.exception_handlers.setdefault(RateLimitExceeded, _handle_refusal)  # type: ignore[arg-type]
+        app.exception_handlers.setdefault(RateLimitExceeded, _handle_refusal)
         theirs = app.user_middleware
         if not our_middleware(app):
             app.user_middleware = [*theirs, Middleware(_Responder)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from django.apps import AppConfig
 from django.conf import settings
+from django.contrib.auth import get_user_model
 from django.core import checks
 from django.utils.module_loading import import_string
 
@@ -24,6 +25,11 @@ class TidegateConfig(AppConfig):  # type: ignore[misc]
 
     def ready(self) -> None:
         checks.register(check_settings, "tidegate")
+        backends = settings.AUTHENTICATION_BACKENDS
+        # With two backends listed, login() would no longer accept a user who has just signed up.
+        if len(backends) == 2 and backends[0] == _BACKEND:
+            user_model = get_user_model()
+            user_model.backend = getattr(user_model, "backend", backends[1])
 
 
 def check_settings(**_: Any) -> list[checks.CheckMessage]:

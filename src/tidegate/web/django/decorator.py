@@ -7,6 +7,7 @@ from functools import partial, wraps
 from typing import Any, TypeVar, Unpack
 
 from asgiref.sync import iscoroutinefunction
+from django.http import HttpRequest
 
 from tidegate.web.django.conf import for_django
 from tidegate.web.django.serving import aserve, serve
@@ -46,7 +47,9 @@ def _wrap(declared: Declared, view: Callable[..., Any]) -> Callable[..., Any]:
     def limited(*args: Any, **kwargs: Any) -> Any:
         if is_dispatch and _is_async_class(view, args):
             return limited_async(*args, **kwargs)
-        request = _request_in(args, kwargs)
+        request = (
+            args[0] if args and isinstance(args[0], HttpRequest) else _request_in(args, kwargs)
+        )
         return serve(request, step_for(declared, request, view), partial(view, *args, **kwargs))
 
     async def limited_async(*args: Any, **kwargs: Any) -> Any:

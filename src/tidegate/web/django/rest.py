@@ -12,6 +12,7 @@ from tidegate.web.django.urlconf import step_for
 from tidegate.web.refusals import Refusal
 from tidegate.web.request import Request
 from tidegate.web.routes import Declared, LimitOptions, Rate
+from tidegate.web.rules import HeaderKey
 
 with needs_extra("drf"):
     from rest_framework.settings import api_settings
@@ -45,6 +46,8 @@ class RateLimitThrottle:
         if request.refusal is not None:
             return True
         for declared in self.declared_limits(getattr(view, "throttle_scope", None)):
+            if isinstance(declared, _AnonymousOnly) and _is_known(native):
+                continue
             self._refusal = step_for(declared, plain, type(view)).check(request)
             if self._refusal is not None:
                 _answer_with(self._refusal, view, request)
@@ -57,7 +60,7 @@ class RateLimitThrottle:
 
 def throttle(rate: Rate = None, **options: Unpack[LimitOptions]) -> type[RateLimitThrottle]:
     """Return a class for `throttle_classes`. It counts by user, or else by address."""
-    keyed: LimitOptions = {"key": _user_id, **options}
+    keyed: LimitOptions = {"key": _UserKey(), **options}
     limits = [Declared(rate, **keyed)]
 
     class Throttle(RateLimitThrottle):
@@ -77,8 +80,8 @@ def _scoped(anon: Rate, user: Rate, scope: str | None, scoped: Rate) -> list[Dec
 @cache
 def _named(name: str, rate: Rate) -> Declared:
     if name == "anon":
-        return Declared(rate, name=name, skip=_is_known)
-    return Declared(rate, name=name, key=_user_id)
+        return _AnonymousOnly(rate, name=name)
+    return Declared(rate, name=name, key=_UserKey())
 
 
 def _is_known(request: Any) -> bool:
@@ -86,8 +89,21 @@ def _is_known(request: Any) -> bool:
     return bool(user and user.is_authenticated)
 
 
-def _user_id(request: Any) -> str | None:
-    return str(request.user.pk) if _is_known(request) else None
+class _AnonymousOnly(Declared):
+    pass
+
+
+class _UserKey(HeaderKey):
+    """The authenticated user. Like a header it needs no I/O, so it takes the quick path."""
+
+    def __init__(self) -> None:
+        super().__init__("user", verified=True)
+
+    def __call__(self, request: Any) -> str | None:
+        return str(request.native.user.pk) if _is_known(request.native) else None
+
+    def __repr__(self) -> str:
+        return "user"
 
 
 def _answer_with(refusal: Refusal, view: Any, request: Request) -> None:

@@ -110,10 +110,10 @@ def response_for(refusal: Refusal) -> Any:
     return HttpResponse(refusal.body, refusal.content_type, refusal.status)
 
 
-def end(request: Request, response: Any) -> Any:
+def end(request: Any, response: Any) -> Any:
     """Settle, write the headers, and free the slots once the body has been sent."""
     request.in_flight = False
-    engine = _engine(request)
+    engine = request.engine
     if request.unsettled:
         engine.settle(request, response.status_code)
     # Django would check and re-encode each value. Ours are ASCII, on one line.
@@ -127,6 +127,8 @@ def end(request: Request, response: Any) -> Any:
         response._resource_closers.append(partial(engine.finish, request))
     elif request.held:
         engine.finish(request)
+    # META holds the request. Leave no cycle, which would keep all of it for the collector.
+    request.native, request.environ = None, {}
     return response
 
 

@@ -6,8 +6,9 @@ route. Apps that call `get_openapi` themselves go through that one too.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 from fastapi import FastAPI
@@ -37,7 +38,8 @@ _HEADERS = {
 }
 _RETRY = {"Retry-After": ("integer", "Seconds to wait before trying again.")}
 
-_app: ContextVar[list[Engine] | None] = ContextVar("tidegate_openapi_engines", default=None)
+_engines: ContextVar[Callable[[], list[Engine]]] = ContextVar("tidegate_engines", default=list)
+"""Gives the engines of the app that is being described. A cached document never asks."""
 
 
 def extend() -> None:
@@ -45,11 +47,11 @@ def extend() -> None:
 
     @wraps(describe_app)
     def openapi(app: FastAPI) -> dict[str, Any]:
-        token = _app.set([engine for each in our_middleware(app) if (engine := engine_of(each))])
+        token = _engines.set(cache(lambda: [*filter(None, map(engine_of, our_middleware(app)))]))
         try:
             return describe_app(app)
         finally:
-            _app.reset(token)
+            _engines.reset(token)
 
     @wraps(describe_route)
     def get_openapi_path(*, route: Any, **rest: Any) -> Any:
@@ -63,7 +65,7 @@ def extend() -> None:
 
 
 def _describe_limits(responses: dict[str, Any], method: str, route: Any) -> None:
-    engines = _app.get() or [default_engine()]
+    engines = _engines.get()() or [default_engine()]
     rules = [declared.rule for declared in dependency_limits(route.dependant)]
     for engine in engines:
         rules += [each.rule for each, cost in engine.limits.match(method, route.path).costs if cost]

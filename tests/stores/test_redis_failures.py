@@ -10,6 +10,11 @@ from tests.support.stores import opened
 from tidegate import Limiter, open_store
 
 
+@pytest.fixture(autouse=True)
+def quick_probes(monkeypatch):
+    monkeypatch.setattr("tidegate.stores.breaker.PROBE_INTERVAL", 0.1)
+
+
 def spend(limiter, key):
     return [bool(limiter.hit(key)) for _ in range(4)] == [True, True, True, False]
 

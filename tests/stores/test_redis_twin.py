@@ -136,6 +136,20 @@ def run_trace(server, seed):
     store.close()
 
 
+@pytest.mark.parametrize("rate", ["49999991/day", "999999937/hour", "3/3650d"])
+def test_the_deepest_debt_is_capped_as_in_python(server, rate):
+    clock = Clock(1_800_000_000 * SECOND)
+    store = open_store(f"{server.url}?prefix={rate}", clock=clock, timeout=20)
+    first, second = (Terms("a", (parse_rates(each)[0].meter,)) for each in (rate, f"1{rate[1:]}"))
+    records = [b""]
+    for terms in (first, second, first):
+        for operation in (Adjust(terms, "k", MAX_COUNT), Admit([(terms, "k", 1, 0)])):
+            clock.now += 12_345
+            records, expected = operation.apply(records, clock.now)
+            assert store.exchange(operation) == expected
+    store.close()
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_damaged_records_heal_as_in_python(server, algorithm):
     rng = random.Random(algorithm)

@@ -375,7 +375,7 @@ class DistantStore(MemoryStore):
     remote = True
     blocking_calls = 0
 
-    def shortcut(self, name, meter):
+    def shortcut(self, terms):
         return None
 
     def run(self, operation):

@@ -1,8 +1,10 @@
 import asyncio
 import inspect
+import types
 
 import pytest
 from asgiref.testing import ApplicationCommunicator
+from django.conf import settings
 from django.conf.urls.i18n import i18n_patterns
 from django.contrib.auth.models import User
 from django.core import checks
@@ -21,6 +23,7 @@ from tidegate.web.django import find_limits, limit
 pytestmark = pytest.mark.usefixtures("tidegate_clock")
 BACKEND = "tidegate.web.django.LoginGuardBackend"
 MODEL_BACKEND = "django.contrib.auth.backends.ModelBackend"
+HOSTS = {}
 RULES = [Rule("imported", "1/minute")]
 both_servers = pytest.mark.parametrize("is_async", [False, True], ids=["wsgi", "asgi"])
 
@@ -164,7 +167,7 @@ def test_the_setting_takes_dotted_paths(cleanup):
 
 
 @pytest.mark.parametrize(
-    ("settings", "code", "words"),
+    ("changes", "code", "words"),
     [
         ({"TIDEGATE": "100/minute"}, "E001", "dict"),
         ({"TIDEGATE": {"rule": "1/minute"}}, "E001", "'rules'"),
@@ -184,10 +187,10 @@ def test_the_setting_takes_dotted_paths(cleanup):
         ),
     ],
 )
-def test_system_checks(cleanup, settings, code, words):
+def test_system_checks(cleanup, changes, code, words):
     django_client([], cleanup, MIDDLEWARE=[DJANGO_MIDDLEWARE])
     assert checks.run_checks(tags=["tidegate"]) == []
-    with override_settings(**settings):
+    with override_settings(**changes):
         (problem,) = checks.run_checks(tags=["tidegate"])
     assert problem.id == f"tidegate.{code}"
     assert words in str(problem)
@@ -233,3 +236,20 @@ def test_a_caught_refusal_still_rolls_back_an_atomic_request(cleanup, users, mon
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
     assert django_client([path("", view)], cleanup).statuses(1) == [429]
     assert not User.objects.filter(username="half-made").exists()
+
+
+def by_host(get_response):
+    def middleware(request):
+        request.urlconf = HOSTS.get(request.get_host(), settings.ROOT_URLCONF)
+        return get_response(request)
+
+    return middleware
+
+
+def test_a_requests_own_urlconf_has_its_own_counters(cleanup, monkeypatch):
+    other = types.ModuleType("other")
+    other.urlpatterns = [path("", limit("1/minute")(index))]
+    monkeypatch.setitem(HOSTS, "other", other)
+    client = django_client(other.urlpatterns, cleanup, MIDDLEWARE=[f"{__name__}.by_host"])
+    assert client.statuses(2, headers={"Host": "other"}) == client.statuses(2) == [200, 429]
+    assert not any(Limiter(name, "1/minute").peek(PEER) for name in ("/", "other:/"))

@@ -17,7 +17,9 @@ from tidegate.web.views import HANDLERS, label_limits
 Chain = tuple[Any, ...]
 """The includes that lead to a URL pattern, and then that pattern."""
 
-_steps: dict[Chain, dict[Declared, Step]] = {}
+_MOST_ROUTES = 100_000
+_steps: dict[tuple[Any, ...], dict[Declared, Step]] = {}
+"""By the request's own URLconf, if it has one, and then the chain."""
 
 
 def find_limits(app: object = None) -> list[Found]:
@@ -34,16 +36,22 @@ def step_for(declared: Declared, request: Any, view: object) -> Step:
     if match is None or not match.tried:
         name = getattr(view, "__qualname__", type(view).__qualname__)
         return declared.unlisted_step(f"{view.__module__}.{name}")
-    chain = tuple(match.tried[-1])
-    steps = _steps.get(chain)
+    urlconf = getattr(request, "urlconf", None)
+    place = (urlconf, *match.tried[-1])
+    steps = _steps.get(place)
     if steps is None:
-        _steps.update(_read(getattr(request, "urlconf", None)))
-        steps = _steps.setdefault(chain, {})
-    return steps.get(declared) or declared.unlisted_step(_label(chain))
+        # Some apps make a URLconf for each request.
+        if len(_steps) > _MOST_ROUTES:
+            _steps.clear()
+        _steps.update({(urlconf, *chain): found for chain, found in _read(urlconf).items()})
+        steps = _steps.setdefault(place, {})
+    return steps.get(declared) or declared.unlisted_step(_label(place[1:]))
 
 
 def _read(urlconf: Any) -> dict[Chain, dict[Declared, Step]]:
-    prefix = "" if urlconf is None else f"{getattr(urlconf, '__name__', urlconf)}:"
+    prefix = ""
+    if urlconf not in (None, settings.ROOT_URLCONF):
+        prefix = f"{urlconf if isinstance(urlconf, str) else getattr(urlconf, '__name__', '')}:"
     names = Names()
     routes: dict[Hashable, dict[Declared, Step]] = {}
     found = {}

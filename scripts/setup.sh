@@ -55,7 +55,8 @@ need_python() {
 # Everything that the tests, the benchmarks and the soak run against.
 need_everything() {
   need_programs redis-server:redis-server initdb:postgresql pgbouncer:pgbouncer \
-    memcached:memcached nginx:nginx caddy:caddy openssl:openssl node:nodejs npm:npm
+    memcached:memcached nginx:nginx caddy:caddy openssl:openssl ps:procps \
+    node:nodejs npm:npm
   need_python -e ".[all]" -r requirements/test.txt
   mkdir -p .tools
   # shellcheck disable=SC2046

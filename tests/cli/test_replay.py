@@ -81,9 +81,21 @@ shadow = true
 """
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_replay_agrees_with_the_live_middleware(cli, write, seed):
-    policy, chance, clock = write("policy.toml", POLICY), random.Random(seed), FakeClock(START)
+ONE_RULE = POLICY.partition("[[rules]]")[0] + '[[rules]]\nname = "one"\n'
+
+
+@pytest.mark.parametrize(
+    ("seed", "text"),
+    [
+        (0, POLICY),
+        (1, POLICY),
+        (2, ONE_RULE + 'rate = "20/minute"\nblock = "10s"\ncost = { "/search" = 21 }'),
+        (3, ONE_RULE + 'rate = "20/minute sliding-log"'),
+    ],
+    ids=["rules", "rules again", "block", "log"],
+)
+def test_replay_agrees_with_the_live_middleware(cli, write, seed, text):
+    policy, chance, clock = write("policy.toml", text), random.Random(seed), FakeClock(START)
 
     def app(environ, start_response):
         start_response(f"{environ['test.status']} Whatever", [])

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from tidegate.algorithms.admission import Terms, weigh
+from tidegate.algorithms.direct import Direct, direct_steps
 from tidegate.algorithms.operations import Admit, Claim, Operation
-from tidegate.cli.replay.peaks import peak_class
-from tidegate.core.rates import Rate
+from tidegate.cli.replay.peaks import Peak, peak_class
+from tidegate.core.plan import Plan
 from tidegate.stores.base import Store
 
 T = TypeVar("T")
@@ -23,10 +23,10 @@ class Client:
 
     __slots__ = ("first_refused", "peaks", "record", "refused", "requests")
 
-    def __init__(self, rates: tuple[Rate, ...]) -> None:
+    def __init__(self, peaks: list[Peak]) -> None:
         self.record = b""
         self.requests = self.refused = self.first_refused = 0
-        self.peaks = [peak_class(rate)(rate.meter) for rate in rates]
+        self.peaks = peaks
 
     def count(self, now: int, cost: int, refused: bool, kept: bool) -> None:
         self.requests += 1
@@ -41,11 +41,12 @@ class Client:
 class Clients(dict[str, Client]):
     """One rule's clients, by key."""
 
-    def __init__(self, rates: tuple[Rate, ...]) -> None:
-        self.rates = rates
+    def __init__(self, plan: Plan) -> None:
+        self.steps = direct_steps(plan)
+        self._peaks = [partial(peak_class(rate), rate.meter) for rate in plan.rates]
 
     def __missing__(self, key: str) -> Client:
-        client = self[key] = Client(self.rates)
+        client = self[key] = Client([new() for new in self._peaks])
         return client
 
 
@@ -64,23 +65,28 @@ class ReplayStore(Store):
             client.record = record
         return result
 
+    def decider(self, claims: Sequence[Claim]) -> Decider:
+        """Bind claims that never wait to their clients, so that no line has to look those up."""
+        if len(claims) == 1:
+            terms, key, cost, _ = claims[0]
+            if 0 < cost <= terms.capacity:
+                rule = self.rules[terms.name]
+                return partial(_decide_one, rule.steps, terms.shadow, cost, rule[key])
+        clients = [self.rules[terms.name][key] for terms, key, _, _ in claims]
+        return partial(_decide_all, Admit(claims), clients)
+
     def clear(self) -> None:
         for clients in self.rules.values():
             clients.clear()
 
 
-def decider(claims: Sequence[Claim], clients: list[Client]) -> Decider:
-    """Bind claims that never wait to their clients, so that no line has to look those up."""
-    if len(claims) == 1:
-        terms, _, cost, _ = claims[0]
-        return partial(_decide_one, terms, cost, clients[0])
-    return partial(_decide_all, Admit(claims), clients)
-
-
-def _decide_one(terms: Terms, cost: int, client: Client, now: int) -> bool:
-    wait, _, client.record = weigh(terms, client.record, now, cost, 0, terms.block)
+def _decide_one(steps: Direct, shadow: bool, cost: int, client: Client, now: int) -> bool:
+    usual, label, past_label, general = steps
+    record = client.record
+    step = usual if label < record < past_label or not record else general
+    wait, client.record = step(record, now, cost)
     client.count(now, cost, wait > 0, True)
-    return not wait or terms.shadow
+    return not wait or shadow
 
 
 def _decide_all(admit: Admit, clients: list[Client], now: int) -> bool:

@@ -125,6 +125,8 @@ def _status(value: Any) -> int:
 
 
 def _time(value: Any) -> int:
+    if type(value) is float and 0 <= value < _YEAR_2100:
+        return round(value * SECOND)
     return _text_time(value) if type(value) is str else _unix_time(value)
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 from tidegate.algorithms.meter import SECOND
 from tidegate.cli.policies import path_of
-from tidegate.cli.replay.clients import Clients, Decider, ReplayStore, decider
+from tidegate.cli.replay.clients import Clients, Decider, ReplayStore
 from tidegate.cli.replay.ordering import Entry
 from tidegate.cli.replay.report import Timeline
 from tidegate.core.addresses import UNKNOWN
@@ -39,7 +40,7 @@ class Rehearsal:
         self._claims: dict[object, tuple[str, Decider]] = {}
         for limit in engine.limits.all:
             if limit.limiter:
-                store.rules[limit.rule.name] = Clients(limit.limiter.rates)
+                store.rules[limit.rule.name] = Clients(limit.limiter.plan())
         self.clients = store.rules
         self.addresses: set[str] = set()
         self.refused_addresses: set[str] = set()
@@ -48,7 +49,7 @@ class Rehearsal:
 
     def run(self, entries: Iterable[Entry]) -> None:
         """The engine makes the same claims for the same sender under the same plain rules, so it
-        is asked for them once. That nearly halves the time of a line."""
+        is asked for them only once."""
         coverage, remembered, timeline = self._coverage, self._claims, self.timeline
         start, step = timeline.start * SECOND, timeline.step * SECOND
         for now, _, _, peer, method, target, status, values in entries:
@@ -76,7 +77,7 @@ class Rehearsal:
     def _request(
         self, method: str, target: str, peer: str, values: tuple[str | None, ...]
     ) -> Request:
-        headers = {name: value for name, value in zip(self._headers, values, strict=True) if value}
+        headers: dict[str, Any] = dict(zip(self._headers, values, strict=True)) if values else {}
         if method == "OPTIONS":
             # Logs seldom hold the header that marks a CORS preflight, and nearly all of these are.
             headers["access-control-request-method"] = "GET"
@@ -96,8 +97,7 @@ class Rehearsal:
         claims = [] if request.exempt else plain_claims(request, match, space)
         if len(self._claims) >= _REMEMBERED_CLAIMS:
             self._claims.clear()
-        clients = [self.clients[plan.name][key] for plan, key, _, _ in claims]
-        found = self._claims[sender] = request.client_ip, decider(claims, clients)
+        found = self._claims[sender] = request.client_ip, self._store.decider(claims)
         return found
 
     def _decide_in_full(self, request: Request, status: int, now: int) -> bool:

@@ -37,7 +37,7 @@ _Ours = Middleware | RateLimitMiddleware | None
 def limit(rate: Rate = None, **options: Unpack[LimitOptions]) -> Middleware:
     """Return a limit for the `middleware` list of a Route, WebSocketRoute or Mount."""
     Declared(rate, **options)  # so that a mistake is reported here
-    return Middleware(_Limited, rate, options)
+    return Middleware(_Limited, rate=rate, options=options)
 
 
 def find_limits(app: Any) -> list[Found]:

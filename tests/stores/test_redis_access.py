@@ -4,6 +4,7 @@ import asyncio
 import socket
 import subprocess
 import threading
+import traceback
 from contextlib import closing, suppress
 
 import pytest
@@ -16,6 +17,7 @@ from tests.support.stores import opened
 from tidegate import ConfigError, Limiter, open_store
 from tidegate.core.rates import ALGORITHMS
 from tidegate.errors import StoreError
+from tidegate.stores.redis.script import pack
 
 both = pytest.mark.parametrize("how", ["sync", "async"])
 
@@ -85,33 +87,56 @@ def test_a_unix_socket(tmp_path_factory, how):
         assert list(server.client.info("keyspace")) == ["db2"]
 
 
-@both
-def test_tls_checks_the_server_and_presents_a_certificate(tmp_path, how):
+@pytest.fixture
+def secure(tmp_path):
+    """A server, its TLS port, its certificate, and the options that present a client's."""
     key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
     names = ["-addext", "subjectAltName=DNS:localhost", "-keyout", key, "-out", certificate]
     subprocess.run([program("openssl"), *request.split(), *names], check=True, capture_output=True)
     files = ["--tls-cert-file", certificate, "--tls-key-file", key]
-    mine = f"ssl_certfile={certificate}&ssl_keyfile={key}"
     with RedisServer("--tls-port", port, *files, "--tls-ca-cert-file", certificate) as server:
         server.client.ping()
-        for left, url in enumerate(
-            [
-                f"rediss://localhost:{port}?ssl_ca_certs={certificate}&{mine}",
-                f"valkeys://127.0.0.1:{port}?ssl_cert_reqs=none&{mine}",
-            ]
-        ):
-            with opened(url) as store:
-                assert hit_once(store, how).remaining == 4 - 2 * left
-                server.client.client_kill_filter(_type="normal", skipme=True)
-                threading.Event().wait(0.01)
-                assert hit_once(store, how).remaining == 3 - 2 * left
-        for url in (
-            f"rediss://localhost:{port}?{mine}",
-            f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}&{mine}",
-        ):
-            with opened(url) as store, pytest.raises(StoreError, match="certificate verify failed"):
-                hit_once(store, how)
+        yield server, port, certificate, f"ssl_certfile={certificate}&ssl_keyfile={key}"
+
+
+@both
+def test_tls_checks_the_server_and_presents_a_certificate(secure, how):
+    server, port, certificate, mine = secure
+    for left, url in enumerate(
+        [
+            f"rediss://localhost:{port}?ssl_ca_certs={certificate}&{mine}",
+            f"valkeys://127.0.0.1:{port}?ssl_cert_reqs=none&{mine}",
+        ]
+    ):
+        with opened(url) as store:
+            assert hit_once(store, how).remaining == 4 - 2 * left
+            server.client.client_kill_filter(_type="normal", skipme=True)
+            threading.Event().wait(0.01)
+            assert hit_once(store, how).remaining == 3 - 2 * left
+    for url in (
+        f"rediss://localhost:{port}?{mine}",
+        f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}&{mine}",
+    ):
+        with opened(url) as store, pytest.raises(StoreError, match="certificate verify failed"):
+            hit_once(store, how)
+
+
+@pytest.mark.parametrize("tls", [True, False])
+async def test_more_than_a_socket_holds_arrives_whole_and_in_order(secure, tls):
+    server, port, _, mine = secure
+    url = f"rediss://127.0.0.1:{port}?ssl_cert_reqs=none&{mine}" if tls else server.url
+    with opened(url) as store:
+        node = store._router.layout.node_for(b"")
+        await node.aask(pack("PING"))
+        texts = [b"%06d" % number * 20_000 for number in range(100)]
+        server.freeze()
+        try:
+            replies = [node.aask(pack("ECHO", text)) for text in texts]
+            await asyncio.sleep(0.01)
+        finally:
+            server.thaw()
+        assert await asyncio.gather(*replies) == texts
 
 
 @both
@@ -120,6 +145,8 @@ def test_a_slow_name_lookup_keeps_the_deadline_and_serves_later(server, how, mon
 
     def slowly(host, *arguments, **options):
         answer.wait(30)
+        # No lookup is ever in time, so only one that outlives its caller can serve.
+        threading.Event().wait(0.3)
         return look_up("127.0.0.1", *arguments, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", slowly)
@@ -129,6 +156,17 @@ def test_a_slow_name_lookup_keeps_the_deadline_and_serves_later(server, how, mon
             hit_once(store, how)
         answer.set()
         wait_until(lambda: not hit_once(store, how, "local").degraded, "the server")
+
+
+@both
+def test_a_login_that_is_refused_as_unknown_hides_the_password(how, caplog):
+    with (
+        RedisServer("--rename-command", "AUTH", "") as server,
+        opened(f"redis://:s3cret@{server.address}") as store,
+        pytest.raises(StoreError, match="unknown command") as raised,
+    ):
+        hit_once(store, how)
+    assert "s3cret" not in caplog.text + "".join(traceback.format_exception(raised.value))
 
 
 def test_every_key_expires_under_the_prefix_and_hides_the_client(server):
@@ -213,6 +251,7 @@ def test_event_loops_take_their_connections_with_them(server):
         ("redis://host?ssl_cert_reqs=none", "no option"),
         ("rediss://host?ssl_cert_reqs=maybe", "required or none"),
         ("rediss://host?ssl_ca_certs=/no/such/file", "cannot load"),
+        ("rediss://host?ssl_keyfile=/without/a/certificate", "cannot load"),
         ("redis+unix://redis.sock", "absolute path"),
         ("redis+sentinel://:s3cret@a,b", "service's name"),
         ("redis+cluster://a,b/1", "only database 0"),

@@ -225,6 +225,24 @@ async def test_a_server_that_falls_behind_refuses_and_is_no_outage(server):
     assert 0 < decisions[-1].retry_after < 1
 
 
+async def test_a_full_executor_is_no_outage(server):
+    loop, release = asyncio.get_running_loop(), threading.Event()
+    loop.set_default_executor(ThreadPoolExecutor(1))
+    hog = loop.run_in_executor(None, release.wait, 30)
+    with opened(f"redis://localhost:{server.port}") as store:
+        assert await Limiter("api", "5/day", store=store, on_outage="raise").ahit("k")
+    assert not hog.done()
+    release.set()
+
+
+async def test_tasks_work_on_a_loop_that_cannot_watch_sockets(server, monkeypatch):
+    monkeypatch.setattr("tidegate.stores.redis.node._LOOP_CAN_WATCH", False)
+    monkeypatch.setattr(asyncio.get_running_loop(), "add_reader", None)
+    with opened(server.url) as store:
+        limiter = Limiter("api", "5/day", store=store, on_outage="raise")
+        assert sum(map(bool, await asyncio.gather(*map(limiter.ahit, "k" * 9)))) == 5
+
+
 def test_threads_share_a_full_pool(server, monkeypatch):
     monkeypatch.setattr("tidegate.stores.redis.pool.MOST_CONNECTIONS", 2)
     with opened(server.url) as store, ThreadPoolExecutor(16) as pool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from binascii import crc_hqx
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
@@ -11,16 +10,16 @@ from time import monotonic
 from typing import Any
 
 from hiredis import ReplyError
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from tidegate.errors import StoreBusyError, StoreError
 from tidegate.stores.breaker import Breaker
 from tidegate.stores.redis.node import Node
 from tidegate.stores.redis.script import pack
 from tidegate.stores.redis.server import Server
-from tidegate.stores.redis.settings import Address, Login, Settings, describe
+from tidegate.stores.redis.settings import Address, Options, Settings, describe
 from tidegate.stores.steps import Steps
 
-_SLOTS = 16384
 # After a planned failover the old primary takes writes for several seconds, and says nothing.
 _ASK_SENTINEL_EVERY = 1.0
 _SPARE_SILENT_SENTINELS_FOR = 10.0
@@ -50,10 +49,10 @@ class Layout(ABC):
         """Return the server that a MOVED or ASK reply points to, if this layout follows them."""
         return None
 
-    def _node(self, address: Address, login: Login | None = None) -> Node:
+    def _node(self, address: Address, login: Options | None = None) -> Node:
         if address not in self.nodes:
-            settings = self._settings
-            server = Server(address, login or settings.login, settings.tls, self._timeout)
+            options = (login or self._settings.login) | self._settings.tls
+            server = Server(address, options, self._timeout)
             self.nodes.setdefault(address, Node(server, self._breaker_for(address)))
         return self.nodes[address]
 
@@ -134,7 +133,7 @@ class Cluster(Layout):
         self._owners: list[Node] = []
 
     def node_for(self, name: bytes) -> Node | None:
-        return self._owners[slot_of(name)] if self._owners else None
+        return self._owners[key_slot(name)] if self._owners else None
 
     def primaries(self) -> set[Node]:
         return set(self._owners)
@@ -148,7 +147,7 @@ class Cluster(Layout):
         host, _, port = place.rpartition(":")
         target = self._announced(host, int(port), source)
         if kind == "MOVED":
-            self._owners[slot_of(name)] = target
+            self._owners[key_slot(name)] = target
         return target
 
     def _breaker_for(self, address: Address) -> Breaker:
@@ -161,7 +160,7 @@ class Cluster(Layout):
     def _learn(self, reply: Any, guide: Node) -> None:
         if not reply:
             raise StoreError(f"the Cluster node {guide.server.name} knows of no slots")
-        owners = [guide] * _SLOTS
+        owners = [guide] * REDIS_CLUSTER_HASH_SLOTS
         members = [guide]
         for first, last, *servers in reply:
             nodes = [self._announced((s[0] or b"").decode(), s[1], guide) for s in servers]
@@ -170,8 +169,3 @@ class Cluster(Layout):
         self._owners = owners
         self._guides = list(dict.fromkeys(members + self._seeds))
         self._keep_only(set(self._guides))
-
-
-def slot_of(name: bytes) -> int:
-    tag, closed, _ = name.partition(b"{")[2].partition(b"}")
-    return crc_hqx(tag if tag and closed else name, 0) % _SLOTS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -15,7 +16,10 @@ from tidegate.stores.redis.pipeline import Pipeline
 from tidegate.stores.redis.pool import Pool
 from tidegate.stores.redis.server import Server
 
-# Finalising a parent's transport could take its socket out of the poller that both still share.
+# Windows's loop cannot watch a socket that it did not open, so there tasks use the threads' pool.
+_LOOP_CAN_WATCH = sys.platform != "win32"
+
+# Finalising a parent's pipeline could take its socket out of the poller that both still share.
 _inherited: list[Pipeline] = []
 
 
@@ -37,6 +41,8 @@ class Node(ForkSafe):
         loop = asyncio.get_running_loop()
         pipeline = self._pipelines.get(loop)
         if pipeline is None or pipeline.hung_up():
+            if not _LOOP_CAN_WATCH:
+                return loop.run_in_executor(None, self.ask, commands, count)
             if pipeline:
                 pipeline.close()
             pipeline = self._open(loop)
@@ -49,6 +55,7 @@ class Node(ForkSafe):
         return await self.aask(*request)
 
     def close(self, error: StoreError | None = None) -> None:
+        self.server.late.clear()
         self._pool.close()
         self._on_each_loop(partial(Pipeline.close, error=error))
 

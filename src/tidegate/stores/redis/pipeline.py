@@ -9,16 +9,14 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
 from itertools import islice
-from socket import MSG_PEEK, socket
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
-from hiredis import ProtocolError, Reader
+from hiredis import ProtocolError
 
 from tidegate.errors import StoreBusyError, StoreError
-from tidegate.stores.redis.server import SURELY_OPEN, Server, new_socket
+from tidegate.stores.redis.server import CHUNK, NOT_READY, SURELY_OPEN, Dial, Link, Server
 
 # Small enough that the server works on one batch while this process prepares the next.
 _BATCH = 16
@@ -26,20 +24,18 @@ _TICKS_A_TIMEOUT = 8
 _TICKS_UNTIL_BUSY = 2 * _TICKS_A_TIMEOUT
 
 
-class Pipeline(asyncio.Protocol):
+class Pipeline:
     def __init__(
         self, server: Server, loop: asyncio.AbstractEventLoop, on_close: Callable[[Pipeline], None]
     ) -> None:
         self._server = server
         self._loop = loop
         self._on_close = on_close
-        self._reader = Reader()
-        self._transport: asyncio.Transport | None = None
-        self._spyhole: socket | None = None
-        self._ready = self._closed = self._flush_due = False
+        self._dial: Dial | None = None
+        self._link: Link | None = None
+        self._closed = self._flush_due = self._clogged = False
         self._unsent: list[bytes] = []
         self._futures: deque[asyncio.Future[Any]] = deque()
-        self._greetings: list[Any] = []
         self._timer: asyncio.TimerHandle | None = None
         self._silence = self._last_tick = 0.0
         self._ticks = self._answered = self._asked_by_last_round = 0
@@ -69,15 +65,9 @@ class Pipeline(asyncio.Protocol):
 
     def hung_up(self) -> bool:
         """Look before sending on an idle connection, as the loop may not have yet."""
-        if self._futures or not self._spyhole or monotonic() - self._last_tick < SURELY_OPEN:
+        if self._futures or not self._link or monotonic() - self._last_tick < SURELY_OPEN:
             return False
-        try:
-            self._spyhole.recv(1, MSG_PEEK)
-        except BlockingIOError:
-            return False
-        except OSError:
-            pass
-        return True
+        return not self._link.is_open()
 
     def close(self, error: StoreError | None = None) -> None:
         if self._closed:
@@ -87,10 +77,14 @@ class Pipeline(asyncio.Protocol):
         self._opening.cancel()
         if self._timer:
             self._timer.cancel()
-        if self._spyhole:
-            self._spyhole.close()
-        if self._transport:
-            self._transport.abort()
+        if dial := self._dial:
+            self._dial = None
+            self._server.late.append(dial)
+        if link := self._link:
+            self._link = None
+            self._loop.remove_reader(link.sock.fileno())
+            self._loop.remove_writer(link.sock.fileno())
+            link.sock.close()
         error = error or StoreBusyError(f"the connection to {self._server.name} was closed here")
         while self._futures:
             if not (future := self._futures.popleft()).done():
@@ -102,45 +96,45 @@ class Pipeline(asyncio.Protocol):
         else:
             self.close()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast("asyncio.Transport", transport)
-        self._hear()
-        self._transport.write(self._server.greeting)
-
-    def data_received(self, data: bytes) -> None:
-        self._hear()
-        self._reader.feed(data)
-        next_reply, futures = self._reader.gets, self._futures
+    def _read(self, link: Link) -> None:
+        next_reply, futures = link.reader.gets, self._futures
         waiting = len(futures)
         try:
+            if not (data := link.sock.recv(CHUNK)):
+                raise ConnectionError("the server closed it")
+            link.reader.feed(data)
             while (reply := next_reply()) is not False:
-                if not self._ready:
-                    self._greeted(reply)
-                elif not (future := futures.popleft()).done():
+                if not (future := futures.popleft()).done():
                     future.set_result(reply)
-        except StoreError as error:
-            self.close(error)
+        except NOT_READY:
+            pass
+        except OSError as error:
+            self.close(self._server.failure(error))
         except (ProtocolError, IndexError):
             self.close(self._server.failure(ConnectionError("the replies are not those of Redis")))
+        self._hear()
         self._answered += waiting - len(futures)
 
-    def eof_received(self) -> None:
-        self.connection_lost(None)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.close(self._server.failure(exc or ConnectionError("the server closed it")))
-
-    def _greeted(self, reply: Any) -> None:
-        self._greetings.append(reply)
-        if len(self._greetings) == self._server.greeting_replies:
-            self._server.check_greeting(self._greetings)
-            self._ready = True
-            self._flush()
-
     def _flush(self) -> None:
-        if self._ready and self._transport and self._unsent and not self._closed:
-            self._transport.write(b"".join(self._unsent))
-            self._unsent.clear()
+        if self._link and self._unsent and not self._clogged:
+            self._write(self._link)
+
+    def _write(self, link: Link) -> None:
+        data = b"".join(self._unsent)
+        try:
+            while data:
+                data = data[link.sock.send(data) :]
+        except NOT_READY:
+            pass
+        except OSError as error:
+            self.close(self._server.failure(error))
+            return
+        self._unsent[:] = [data] if data else ()
+        if data and not self._clogged:
+            self._loop.add_writer(link.sock.fileno(), self._write, link)
+        elif self._clogged and not data:
+            self._loop.remove_writer(link.sock.fileno())
+        self._clogged = bool(data)
 
     def _flush_rest(self) -> None:
         self._flush_due = False
@@ -159,6 +153,8 @@ class Pipeline(asyncio.Protocol):
         self._timer = None
         if not self._futures:
             return
+        if self._dial and (self._dial.reached or self._dial.done()):
+            self._hear()
         # A late tick means that the loop was busy. That time is not the server's silence.
         now, timeout = monotonic(), self._server.timeout
         self._silence += min(now - self._last_tick, 1.25 * timeout / _TICKS_A_TIMEOUT)
@@ -176,45 +172,22 @@ class Pipeline(asyncio.Protocol):
         self._wait_a_tick()
 
     async def _open(self) -> None:
-        server = self._server
         try:
             await anext(self._lifetime)
             self._hear()
-            sock = await self._connect()
-            self._spyhole = sock.dup()
-            self._hear()
-            hostname = server.address[0] if server.tls else None
-            await self._loop.create_connection(
-                lambda: self, sock=sock, ssl=server.tls, server_hostname=hostname
-            )
-        except OSError as error:
-            self.close(server.failure(error))
+            self._dial = self._server.dial()
+            link = await asyncio.wrap_future(self._dial)
+        except StoreError as error:
+            self.close(error)
         except BaseException:
             self.close()
             raise
-
-    async def _connect(self) -> socket:
-        server = self._server
-        lookup = server.look_up()
-        if not lookup.done():
-            with suppress(OSError):
-                await asyncio.wrap_future(lookup)
-        *first_choices, last_choice = server.routes(lookup)
-        for route in first_choices:
-            with suppress(OSError):
-                async with asyncio.timeout(server.timeout / (len(first_choices) + 1)):
-                    return await self._dial(*route)
-        return await self._dial(*last_choice)
-
-    async def _dial(self, family: Any, address: Any) -> socket:
-        sock = new_socket(family)
-        try:
-            sock.setblocking(False)
-            await self._loop.sock_connect(sock, address)
-        except BaseException:
-            sock.close()
-            raise
-        return sock
+        else:
+            self._dial, self._link = None, link
+            link.sock.setblocking(False)
+            self._loop.add_reader(link.sock.fileno(), self._read, link)
+            self._hear()
+            self._flush()
 
     async def _until_shutdown(self) -> AsyncGenerator[None, None]:
         """A loop closes its generators as it shuts down, which is the only notice it gives."""

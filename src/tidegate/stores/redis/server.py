@@ -1,124 +1,172 @@
-"""One Redis server: where it is, how to greet it, and what its failures mean."""
+"""One Redis server: having redis-py connect to it, and what its failures mean.
+
+redis-py resolves, connects, negotiates TLS and logs in. Commands then go straight onto its socket,
+where nothing can send one twice.
+"""
 
 from __future__ import annotations
 
 import socket
 import ssl
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from threading import Thread
 from typing import Any
 
-from hiredis import ReplyError
+import redis
+from hiredis import Reader
+from redis.backoff import NoBackoff
+from redis.driver_info import DriverInfo
+from redis.exceptions import NoPermissionError
+from redis.retry import Retry
 
 from tidegate.errors import StoreError
 from tidegate.stores.forks import ForkSafe
-from tidegate.stores.redis.script import pack
-from tidegate.stores.redis.settings import Address, Login, describe
-
-Route = tuple[socket.AddressFamily, Any]
+from tidegate.stores.redis.settings import Address, Options, describe
 
 # No server closes a connection as idle, or restarts, in less time than this.
 SURELY_OPEN = 0.001
-_KEEPALIVE_SECONDS = 60
+# A whole TLS record, so that a read leaves nothing decrypted where a poll would miss it.
+CHUNK = 16384
+NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+# A firewall that forgets an idle connection would make the next hit look like an outage.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 60} if hasattr(socket, "TCP_KEEPIDLE") else {}
+_ADVICE = {
+    "invalid username-password": "wrong password or user name; correct the store URL",
+    "Authentication required": (
+        "a password is needed; add it to the store URL, as in redis://:PASSWORD@host"
+    ),
+    "without any password configured": "the server has no password, but the store URL gives one",
+    "MOVED ": "this is a Cluster node; use redis+cluster://",
+}
+
+
+class Link:
+    """A socket that is logged in, and the parser of its replies."""
+
+    __slots__ = ("era", "reader", "sock", "used")
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.sock = sock
+        self.reader = Reader()
+        self.era = 0
+        self.used = 0.0
+
+    def is_open(self) -> bool:
+        """Look before sending, because afterwards nobody can tell whether the command ran."""
+        timeout = self.sock.gettimeout()
+        self.sock.settimeout(0)
+        try:
+            self.sock.recv(1)
+        except OSError as error:
+            self.sock.settimeout(timeout)
+            return isinstance(error, NOT_READY)
+        return False
+
+    def __del__(self) -> None:
+        self.sock.close()
+
+
+class Dial(Future[Link]):
+    reached = False
+    """Whether the server has accepted. Every step after that has a timeout of its own."""
+
+    def is_wasted(self) -> bool:
+        return self.done() and bool(self.exception() or not self.result().is_open())
+
+
+class _TLSConnection(redis.SSLConnection):
+    on_accepted: Callable[[], None]
+
+    def _wrap_socket_with_ssl(self, sock: socket.socket) -> Any:
+        self.on_accepted()
+        return super()._wrap_socket_with_ssl(sock)  # type: ignore[no-untyped-call]
 
 
 class Server(ForkSafe):
-    def __init__(
-        self, address: Address, login: Login, tls: ssl.SSLContext | None, timeout: float
-    ) -> None:
+    def __init__(self, address: Address, options: Options, timeout: float) -> None:
         super().__init__()
         self.address = address
         self.name = describe(address)
-        self.tls = tls
         self.timeout = timeout
-        self._login = login
-        self._lookup: Future[list[Route]] | None = None
-        commands: list[tuple[bytes | int, ...]] = []
-        if login.user or login.password:
-            commands.append((b"AUTH", *filter(None, [login.user]), login.password))
-        if login.database:
-            commands.append((b"SELECT", login.database))
-        # Finds a missing password or a frozen server before any write is sent. An ACL may deny it.
-        commands.append((b"PING",))
-        self.greeting = b"".join([pack(*command) for command in commands])
-        self.greeting_replies = len(commands)
+        self.late: list[Dial] = []
+        """Dials that their callers gave up on. They serve the next, so a slow lookup still ends."""
+        self._options = options
 
     def after_fork(self) -> None:
-        self._lookup = None
+        self.late = []
 
-    def check_greeting(self, replies: list[Any]) -> None:
-        *needed, last = replies
-        for reply in needed:
-            if isinstance(reply, ReplyError):
-                raise self.refusal(reply)
-        if isinstance(last, ReplyError) and not str(last).startswith("NOPERM"):
-            raise self.refusal(last)
+    def dial(self) -> Dial:
+        """Connect in a thread, because looking up a name has no timeout and cannot be awaited."""
+        with suppress(IndexError):
+            while (dial := self.late.pop()).is_wasted():
+                pass
+            return dial
+        dial = Dial()
+        dial.set_running_or_notify_cancel()
+        try:
+            Thread(target=self._complete, args=(dial,), name="tidegate-dial", daemon=True).start()
+        except RuntimeError:  # the interpreter is exiting
+            self._complete(dial)
+        return dial
 
-    def look_up(self) -> Future[list[Route]]:
-        """Resolve the host. That has no timeout, so a thread does it, which callers may leave."""
-        host, port = self.address
-        if port and not _is_numeric(host):
-            with self.lock:
-                if self._lookup is None:
-                    self._lookup = Future()
-                    self._lookup.set_running_or_notify_cancel()
-                    Thread(target=self._resolve, args=(self._lookup,), daemon=True).start()
-                return self._lookup
-        known: Future[list[Route]] = Future()
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        known.set_result([(family, self.address) if port else (socket.AF_UNIX, host)])
-        return known
-
-    def routes(self, lookup: Future[list[Route]]) -> list[Route]:
-        """Use up a finished lookup. One that came too late for its caller serves the next."""
-        self._lookup = None
-        return lookup.result()
+    def connect(self) -> Link:
+        dial = self.dial()
+        if not wait([dial], self.timeout).done and not (
+            dial.reached and wait([dial], 4 * self.timeout).done
+        ):
+            self.late.append(dial)
+            raise TimeoutError
+        return dial.result()
 
     def failure(self, error: Exception) -> StoreError:
-        if isinstance(error, TimeoutError):
+        if isinstance(error, TimeoutError | redis.TimeoutError):
             return StoreError(f"{self.name} did not answer within {self.timeout:g} s")
+        if isinstance(error, redis.AuthenticationError | redis.ResponseError):
+            return self.refusal(error)
         return StoreError(f"the connection to {self.name} failed: {error}")
 
-    def refusal(self, reply: ReplyError) -> StoreError:
-        text = str(reply)
-        if text.startswith("WRONGPASS") or "invalid password" in text:
-            problem = "wrong password or user name; correct the store URL"
-        elif text.startswith("NOAUTH"):
-            problem = "a password is needed; add it to the store URL, as in redis://:PASSWORD@host"
-        elif "without any password configured" in text:
-            problem = "the server has no password, but the store URL gives one"
-        elif text.startswith("MOVED"):
-            problem = "this is a Cluster node; use redis+cluster://"
-        elif text.startswith("ERR unknown command"):
-            # The rest quotes the arguments, and those of AUTH are the password.
-            problem = text.partition(", with")[0]
-        else:
-            problem = text.partition(" script: ")[0]
+    def refusal(self, reply: Exception) -> StoreError:
+        # An unknown command is quoted with its arguments, and those of AUTH are the password.
+        text = str(reply).partition(", with args")[0].partition(" script: ")[0]
+        problem = next((advice for sign, advice in _ADVICE.items() if sign in text), text)
         return StoreError(f"{self.name} refused: {problem}")
 
-    def _resolve(self, lookup: Future[list[Route]]) -> None:
+    def _complete(self, dial: Dial) -> None:
         try:
-            found = socket.getaddrinfo(*self.address, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError) as error:
-            self._lookup = None
-            lookup.set_exception(OSError(f"cannot resolve its name ({error})"))
-        else:
-            lookup.set_result([(family, address) for family, *_, address in found])
+            dial.set_result(Link(self._open(lambda: setattr(dial, "reached", True))))
+        except Exception as error:
+            dial.set_exception(self.failure(error))
 
+    def _open(self, on_accepted: Callable[[], None]) -> socket.socket:
+        def log_in(connection: Any) -> None:
+            on_accepted()
+            connection.on_connect()
+            # Finds a missing password or a frozen server before any write is sent.
+            connection.send_command("PING")
+            with suppress(NoPermissionError):
+                connection.read_response()
 
-def new_socket(family: socket.AddressFamily) -> socket.socket:
-    sock = socket.socket(family, socket.SOCK_STREAM)
-    if family in (socket.AF_INET, socket.AF_INET6):
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A firewall that forgets an idle connection would make the next hit look like an outage.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if hasattr(socket, "TCP_KEEPIDLE"):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
-    return sock
-
-
-def _is_numeric(host: str) -> bool:
-    with suppress(OSError):
-        return bool(socket.inet_pton(socket.AF_INET6 if ":" in host else socket.AF_INET, host))
-    return False
+        host, port = self.address
+        options: Options = {
+            "protocol": 2,
+            "retry": Retry(NoBackoff(), 0),
+            "driver_info": DriverInfo(name="", lib_version=""),  # saves two round trips
+            "socket_timeout": self.timeout,
+            "socket_connect_timeout": self.timeout,
+            "redis_connect_func": log_in,
+            **self._options,
+        }
+        kind: Any = redis.UnixDomainSocketConnection
+        if port:
+            kind = _TLSConnection if "ssl_cert_reqs" in options else redis.Connection
+            options |= {"port": port, "socket_keepalive": True}
+            options["socket_keepalive_options"] = _KEEPALIVE
+        connection = kind(**{"host" if port else "path": host}, **options)
+        connection.on_accepted = on_accepted
+        connection.connect()
+        sock: socket.socket = connection._sock
+        connection._sock = None  # or it would close the socket when it is collected
+        return sock

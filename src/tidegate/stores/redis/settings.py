@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import re
-import ssl
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
+
+from redis.asyncio.connection import RedisSSLContext
+from redis.connection import to_bool
 
 from tidegate.errors import ConfigError
 from tidegate.stores.base import url_options
 
 Address = tuple[str, int]
 """A host and a port, or a socket's path and 0."""
+Options = dict[str, Any]
+"""Arguments for a redis-py connection."""
 
-# The TLS options have the names that redis-py gives them, so that one URL serves both.
+# These go to redis-py under its own names, so that one URL serves both.
 _TLS_OPTIONS = {
     "ssl_ca_certs",
     "ssl_certfile",
@@ -25,23 +30,16 @@ _HOST = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]*))(?::([0-9]{1,5}))
 _ESCAPE = "in a password, write ? as %3F"
 
 
-@dataclass(frozen=True)
-class Login:
-    user: bytes = b""
-    password: bytes = field(default=b"", repr=False)
-    database: int = 0
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Settings:
     layout: str
     """"sentinel", "cluster", "unix", or empty for one server over TCP."""
     addresses: list[Address]
     service: bytes
-    login: Login
-    sentinel_login: Login
+    login: Options
+    sentinel_login: Options
     prefix: bytes
-    tls: ssl.SSLContext | None
+    tls: Options
 
 
 def describe(address: Address) -> str:
@@ -84,10 +82,10 @@ def parse_url(url: str) -> Settings:
             raise ConfigError(f"{scheme}:// needs the service's name: {scheme}://host1,host2/NAME")
     if not layout and len(addresses) > 1:
         raise ConfigError(f"{scheme}:// takes one host; use redis+sentinel:// or redis+cluster://")
-    database = options.get("db") or path.rstrip("/") or "0"
-    if not re.fullmatch("[0-9]{1,9}", database):
+    db = options.get("db") or path.rstrip("/") or "0"
+    if not re.fullmatch("[0-9]{1,9}", db):
         raise ConfigError(f"the database of a {scheme}:// URL must be a number, as in /0")
-    if layout == "cluster" and int(database):
+    if layout == "cluster" and int(db):
         raise ConfigError("a Cluster has only database 0; keep apps apart with ?prefix=")
 
     def text(option: str, default: bytes = b"") -> bytes:
@@ -97,10 +95,10 @@ def parse_url(url: str) -> Settings:
         layout,
         addresses,
         unquote_to_bytes(_raw(service)),
-        Login(text("username", user), text("password", password), int(database)),
-        Login(text("sentinel_username"), text("sentinel_password")),
+        {"username": text("username", user), "password": text("password", password), "db": int(db)},
+        {"username": text("sentinel_username"), "password": text("sentinel_password")},
         text("prefix", b"tidegate:"),
-        _tls_context(options) if secure else None,
+        _tls_options(options) if secure else {},
     )
 
 
@@ -117,20 +115,17 @@ def _address(text: str, default_port: int, scheme: str) -> Address:
     return match[1] or match[2] or "localhost", port
 
 
-def _tls_context(options: dict[str, str]) -> ssl.SSLContext:
-    certificates = options.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
-    hostname = options.get("ssl_check_hostname", "true").lower()
-    if certificates not in ("required", "none") or hostname not in ("true", "false"):
-        raise ConfigError("ssl_cert_reqs is required or none; ssl_check_hostname is true or false")
+def _tls_options(options: dict[str, str]) -> Options:
+    tls: Options = {name: options[name] for name in _TLS_OPTIONS if options.get(name)}
+    tls["ssl_cert_reqs"] = tls.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+    if tls["ssl_cert_reqs"] not in ("required", "none"):
+        raise ConfigError("ssl_cert_reqs is required or none")
+    tls["ssl_check_hostname"] = to_bool(tls.get("ssl_check_hostname", True))  # type: ignore[no-untyped-call]
+    tls["ssl_password"] = ""  # or OpenSSL would ask the terminal for an encrypted key's
     try:
-        context = ssl.create_default_context(cafile=options.get("ssl_ca_certs"))
-        if "ssl_certfile" in options:
-            context.load_cert_chain(options["ssl_certfile"], options.get("ssl_keyfile"), "")
-    except (OSError, ValueError) as error:
+        RedisSSLContext(**{name.removeprefix("ssl_"): tls[name] for name in tls}).get()
+    except (OSError, TypeError, ValueError) as error:
         raise ConfigError(
             f"cannot load ssl_ca_certs, ssl_certfile or ssl_keyfile as PEM files: {error}"
         ) from None
-    context.check_hostname = hostname == "true" and certificates == "required"
-    if certificates == "none":
-        context.verify_mode = ssl.CERT_NONE
-    return context
+    return tls

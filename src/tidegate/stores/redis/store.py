@@ -82,8 +82,7 @@ class RedisStore(NetworkStore):
 
     async def aclose(self) -> None:
         self.close()
-        # One turn of the loop closes the transports, and the next their sockets.
-        await asyncio.sleep(0)
+        # This loop closes its connections on its next turn.
         await asyncio.sleep(0)
 
 

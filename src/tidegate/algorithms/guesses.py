@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tidegate.algorithms import ledger
-from tidegate.algorithms.record import LIMITED, MARK, Slots, mark, read_mark
+from tidegate.algorithms.record import LIMITED, MARK, Slots, mark
 from tidegate.algorithms.tally import BY_BLOCK, Rates, Tally
 
 USER = "user"
@@ -60,7 +60,7 @@ def reserve(policy: Policy, tag: bytes, token: bytes, slots: Slots, now: int) ->
     """Hold a place in the pair's and the account's tallies, or in neither."""
     pair = Tally(_pair(tag), slots, now, policy.pair)
     account = Tally(_ACCOUNT, slots, now, policy.account)
-    remembered = bool(policy.remember) and _is_remembered(tag, slots, now)
+    remembered = bool(policy.remember) and tag in _remembered(slots, now)
     refusal = max(_refusal(PAIR, pair, now), _account_refusal(account, remembered, now))
     if not refusal.wait:
         pair.reserve(token, now)
@@ -91,7 +91,7 @@ def succeed(tag: bytes, token: bytes, remember: int, slots: Slots, now: int) -> 
     pair.save(slots)
     _cancel(_ACCOUNT, token, slots, now)
     if remember:
-        known = ledger.remove(ledger.after(read_mark(slots, _REMEMBERED)[1], now), tag)
+        known = ledger.remove(_remembered(slots, now), tag)
         known = ledger.add(known, now + remember, tag)[-MOST_REMEMBERED * ledger.ENTRY_SIZE :]
         slots[_REMEMBERED] = mark(_REMEMBERED, ledger.last_time(known), LIMITED // 2, known)
 
@@ -105,7 +105,7 @@ def inspect(tag: bytes | None, slots: Slots, now: int) -> Standing:
     """Say how a user stands at one address, or at the worst of them if `tag` is None."""
     pairs = [Tally(family, slots, now) for family in _pairs(tag, slots)]
     account = Tally(_ACCOUNT, slots, now)
-    remembered = tag is not None and _is_remembered(tag, slots, now)
+    remembered = tag is not None and tag in _remembered(slots, now)
     refusals = [_refusal(PAIR, pair, now) for pair in pairs]
     return Standing(
         max([_account_refusal(account, remembered, now), *refusals]),
@@ -181,8 +181,8 @@ def _cancel(family: bytes, token: bytes, slots: Slots, now: int) -> None:
         tally.save(slots)
 
 
-def _is_remembered(tag: bytes, slots: Slots, now: int) -> bool:
-    return _REMEMBERED in slots and tag in ledger.after(read_mark(slots, _REMEMBERED)[1], now)
+def _remembered(slots: Slots, now: int) -> bytes:
+    return ledger.after(ledger.read(slots, _REMEMBERED), now) if _REMEMBERED in slots else b""
 
 
 def _refusal(layer: str, tally: Tally, now: int) -> Refusal:

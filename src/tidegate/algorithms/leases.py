@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from tidegate.algorithms import ledger
 from tidegate.algorithms.meter import SECOND
-from tidegate.algorithms.record import LIMITED, MARK, Slots, mark, read_mark
+from tidegate.algorithms.record import LIMITED, MARK, Slots, mark
 
 LEASES = MARK + b"leases"
 LINE = MARK + b"line"
@@ -67,7 +67,7 @@ def in_use(slots: Slots, now: int) -> int:
 
 
 def _held(slots: Slots, now: int) -> bytes:
-    return ledger.after(read_mark(slots, LEASES)[1], now)
+    return ledger.after(ledger.read(slots, LEASES), now)
 
 
 def _write_held(slots: Slots, held: bytes) -> None:
@@ -76,10 +76,8 @@ def _write_held(slots: Slots, held: bytes) -> None:
 
 def _line(slots: Slots, now: int) -> dict[bytes, int]:
     """Return when each waiter's place lapses, in order of arrival."""
-    body = read_mark(slots, LINE)[1]
-    if len(body) % ledger.ENTRY_SIZE:
-        return {}
-    return {token: until for until, token in ledger.entries(body) if until > now}
+    places = ledger.entries(ledger.read(slots, LINE))
+    return {token: until for until, token in places if until > now}
 
 
 def _write_line(slots: Slots, line: dict[bytes, int]) -> None:

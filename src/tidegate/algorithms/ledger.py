@@ -1,6 +1,6 @@
 """A ledger: pairs of a time and an 8-byte token, earliest first.
 
-Entries are found by bisection and moved as bytes, so a long ledger costs no Python work.
+Entries are found by bisection and moved as bytes, so a long ledger takes no loop in Python.
 """
 
 from __future__ import annotations
@@ -8,6 +8,8 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from struct import Struct
+
+from tidegate.algorithms.record import Slots, read_mark
 
 TOKEN_SIZE = 8
 _ENTRY = Struct(f"<Q{TOKEN_SIZE}s")
@@ -31,9 +33,22 @@ def last_time(ledger: bytes) -> int:
     return _ENTRY.unpack_from(ledger, -ENTRY_SIZE)[0] if ledger else 0
 
 
-def after(ledger: bytes, time: int) -> bytes:
-    """Return the entries later than `time`. A damaged ledger counts as empty, which heals it."""
+def sound(ledger: bytes, latest: int) -> bytes:
+    """Return a stored ledger, or heal it to nothing if it is cut short or runs past `latest`."""
     if not ledger or len(ledger) % ENTRY_SIZE:
+        return b""
+    return ledger if max(times(ledger)) <= latest else b""
+
+
+def read(slots: Slots, family: bytes) -> bytes:
+    """Return the ledger in a mark that expires with its latest entry."""
+    expires, body = read_mark(slots, family)
+    return sound(body, expires)
+
+
+def after(ledger: bytes, time: int) -> bytes:
+    """Return the entries later than `time`."""
+    if not ledger:
         return b""
     if _ENTRY.unpack_from(ledger)[0] > time:
         return ledger

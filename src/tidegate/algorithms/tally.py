@@ -8,7 +8,7 @@ from struct import Struct
 
 from tidegate.algorithms import ledger
 from tidegate.algorithms.ledger import ENTRY_SIZE
-from tidegate.algorithms.meter import SECOND
+from tidegate.algorithms.meter import MAX_SPAN, SECOND
 from tidegate.algorithms.record import BLOCKED, LIMITED, Slots, mark, read_mark
 
 BY_BLOCK = "blocked"
@@ -55,7 +55,7 @@ class Tally:
         self.failed = self.flying = b""
         self.rates = NO_RATES if rates is None else rates
         if family in slots:
-            self._read(read_mark(slots, family)[1], now, rates)
+            self._read(*read_mark(slots, family), now, rates)
 
     def refusal(self, now: int) -> tuple[int, str] | None:
         """Return how long another guess must wait and why, if it must."""
@@ -116,23 +116,30 @@ class Tally:
         body = head + rates.packed + failed + flying
         slots[self.family] = mark(self.family, expires, self.weight(), body)
 
-    def _read(self, body: bytes, now: int, rates: Rates | None) -> None:
+    def _read(self, expires: int, body: bytes, now: int, rates: Rates | None) -> None:
+        """Take in what still counts. Anything that would outlast its mark is damage."""
         if len(body) < _HEAD.size:
             return
         blocked_until, forgiven_at, offences, rate_count, failed_size = _HEAD.unpack_from(body)
         failed_at = _HEAD.size + rate_count * _RATE.size
         flying_at = failed_at + failed_size
-        if flying_at > len(body):
+        if flying_at > len(body) or blocked_until > expires or forgiven_at > expires:
+            return
+        stored = _unpack_rates(body[_HEAD.size : failed_at])
+        if stored.span > MAX_SPAN:
             return
         if rates is None:
-            rates = self.rates = _unpack_rates(body[_HEAD.size : failed_at])
+            rates = self.rates = stored
+        latest = expires - stored.span
         if blocked_until > now:
             self.blocked_until = blocked_until
         if forgiven_at > now:
             self.forgiven_at, self.offences = forgiven_at, offences
         if failed_size:
-            self.failed = ledger.after(body[failed_at:flying_at], now - rates.span)
-        if reserved := body[flying_at:]:
+            failed = ledger.sound(body[failed_at:flying_at], latest)
+            self.failed = ledger.after(failed, now - rates.span)
+        if flying_at < len(body):
+            reserved = ledger.sound(body[flying_at:], latest)
             self.flying = ledger.after(reserved, now - ABANDONED_AFTER)
             if len(self.flying) < len(reserved):
                 abandoned = reserved[: len(reserved) - len(self.flying)]

@@ -153,10 +153,71 @@ def test_a_waiting_request_holds_up_no_other(tmp_path):
 
 
 def test_a_gateway_that_is_set_up_wrongly_admits_nobody(service):
-    assert ask(service.port, "GET", "/").status == 404
+    lost = ask(service.port, "GET", "/api", {"X-Forwarded-For": "192.0.2.1"})
+    assert lost.status == 404
+    assert b"path_prefix /envoy" in lost.body
     response = ask(service.port, "GET", "/nginx", {"X-Original-Method": "GET"})
     assert response.status == 500
     assert b"x-original-uri" in response.body
+
+
+OWN_NGINX = """server {{
+    listen 127.0.0.1:{port};
+    location / {{
+        auth_request /_auth;
+        auth_request_set $wait $upstream_http_retry_after;
+        error_page 403 = @slow;
+        proxy_pass http://127.0.0.1:{service}/health?;
+    }}
+    location = /_auth {{
+        proxy_pass http://127.0.0.1:{service};
+        proxy_set_header X-Original-Method $request_method;
+        proxy_set_header X-Original-URI $request_uri;
+        proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
+    }}
+    location @slow {{ add_header Retry-After $wait always; return 429; }}
+}}"""
+OWN_CADDY = """{{
+    admin off
+}}
+http://:{port} {{
+    bind 127.0.0.1
+    forward_auth 127.0.0.1:{service} {{
+        uri /
+    }}
+    respond 200
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("run", "config"),
+    [(gateways.nginx, OWN_NGINX), (gateways.caddy, OWN_CADDY)],
+    ids=["nginx", "caddy"],
+)
+def test_a_gateway_may_ask_a_path_of_its_own(service, tmp_path, address, run, config):
+    port = free_port()
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket"}
+    with run(tmp_path, config.format(port=port, service=service.port), port):
+        answers = [ask(port, "POST", "/api", headers, address) for headers in ({}, upgrade, {})]
+        assert [answer.status for answer in answers] == [200, 200, 429]
+        assert int(answers[2].headers["Retry-After"]) > 1700
+        for kind in ("X-Original", "X-Forwarded"):
+            forged = {f"{kind}-Method": "GET", f"{kind}-URI": "/", "X-Forwarded-For": "192.0.2.9"}
+            assert ask(port, "POST", "/api", forged, address).status in (403, 429)
+    assert "Traceback" not in service.output()
+    assert "upgrade" not in service.output()
+
+
+def test_trailers_are_not_headers(service):
+    check = (
+        "POST /envoy/api HTTP/1.1\r\nX-Forwarded-For: 192.0.2.61\r\nTransfer-Encoding: chunked\r\n"
+        "\r\n2\r\nhi\r\n0\r\nX-Forwarded-For: 192.0.3.{}\r\n\r\n"
+    )
+    requests = [*map(check.format, "123"), "GET /health HTTP/1.0\r\n\r\n"]
+    with socket.create_connection(("127.0.0.1", service.port), 30) as connection:
+        connection.sendall("".join(requests).encode())
+        replies = b"".join(iter(lambda: connection.recv(4096), b""))
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200", b"200", b"429", b"200"]
 
 
 def test_it_binds_to_one_loopback_address(service):

@@ -17,6 +17,7 @@ from tidegate.cli import options
 from tidegate.cli.gateway.reloading import LivePolicy
 from tidegate.cli.gateway.service import DecisionService, Reply
 from tidegate.errors import needs_extra
+from tidegate.stores.local_directory import default_directory
 
 SERVER_OPTIONS = {
     "loop": "uvloop",
@@ -61,8 +62,11 @@ def serve(
 ) -> None:
     """Decide requests for nginx, Caddy, Traefik or Envoy.
 
-    A gateway asks /nginx, /caddy, /traefik or /envoy/..., and /health is the health check. A
-    changed policy applies within a second; a bad one is logged and the old one stays.
+    A gateway asks /nginx, /caddy, /traefik or /envoy/..., and must set X-Forwarded-For. nginx must
+    also set X-Original-Method and X-Original-URI, and turn the 403 that it gets into a 429.
+
+    /health is the health check. A changed policy applies within a second; a bad one is logged and
+    the old one stays.
 
     \b
     Example:
@@ -75,7 +79,9 @@ def serve(
         import_module("tidegate.metrics.prometheus")
         os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
     workers = workers or min(os.cpu_count() or 1, _MOST_DEFAULT_WORKERS)
-    with TemporaryDirectory(prefix="tidegate-serve-") as directory:
+    # Beside the local store, which has a place even in a container with a read-only root.
+    parent = os.path.dirname(default_directory())
+    with TemporaryDirectory(prefix="tidegate-serve-", dir=parent) as directory:
         arguments = policy, os.path.join(directory, "policy.toml"), store, workers
         LivePolicy(*arguments)
         os.environ[_SETTINGS] = json.dumps([arguments, metrics])

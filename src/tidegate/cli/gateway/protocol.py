@@ -38,7 +38,7 @@ class GatewayProtocol(HttpToolsProtocol):
         self._target += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._lines.append((name.lower(), value))
+        self._lines.append((name.lower(), value.rstrip()))
 
     def on_headers_complete(self) -> None:
         parser, service = self.parser, self.config.loaded_app
@@ -48,17 +48,20 @@ class GatewayProtocol(HttpToolsProtocol):
             or (self.cycle and not self.cycle.response_complete)
             or self.flow.write_paused
             or method == b"HEAD"
+            or parser.should_upgrade()
             or not parser.should_keep_alive()
             or parser.get_http_version() != "1.1"
         )
+        # Trailers also arrive through on_header, and must not join the headers.
+        lines, self._lines = self._lines, []
         if not self._taken:
-            self._hand_over()
+            self._hand_over(lines)
             return
         path = self._target.partition(b"?")[0].decode("latin-1")
         path = unquote(path) if "%" in path else path
         if not _due:
             self.loop.call_soon(_answer_all, service)
-        scope = {"method": method.decode(), "path": path, "headers": self._lines}
+        scope = {"method": method.decode(), "path": path, "headers": lines}
         _due.append((self.transport, service.policy.engine, scope))
 
     def on_body(self, body: bytes) -> None:
@@ -69,10 +72,13 @@ class GatewayProtocol(HttpToolsProtocol):
         if not self._taken:
             super().on_message_complete()
 
-    def _hand_over(self) -> None:
+    def _unsupported_upgrade_warning(self) -> None:
+        """The check of a WebSocket handshake may carry its headers, and needs no upgrade."""
+
+    def _hand_over(self, lines: list[tuple[bytes, bytes]]) -> None:
         super().on_message_begin()
         super().on_url(self._target)
-        for name, value in self._lines:
+        for name, value in lines:
             super().on_header(name, value)
         super().on_headers_complete()
 

@@ -2,6 +2,7 @@
 
 The path that is asked names the gateway, and so the only headers to believe. Trying one gateway's
 headers after another's would let a client supply the ones that its own gateway does not replace.
+So on any other path, a check must hold those of one kind only.
 """
 
 from __future__ import annotations
@@ -11,15 +12,18 @@ from tidegate.web.asgi import Scope
 from tidegate.web.inbox import Receive
 from tidegate.web.request import ASGIRequest
 
-NGINX = "/nginx"
-ENVOY = "/envoy"
-_FORWARDED = b"x-forwarded-method", b"x-forwarded-uri"
-GATEWAYS = {
-    NGINX: (b"x-original-method", b"x-original-uri"),
-    "/caddy": _FORWARDED,
-    "/traefik": _FORWARDED,
-}
+Names = tuple[bytes, bytes]
 """The headers with the method and the target. Envoy sends those as they are, after its prefix."""
+
+ENVOY = "/envoy"
+ORIGINAL: Names = b"x-original-method", b"x-original-uri"
+FORWARDED: Names = b"x-forwarded-method", b"x-forwarded-uri"
+GATEWAYS = {"/nginx": ORIGINAL, "/caddy": FORWARDED, "/traefik": FORWARDED}
+
+
+def kinds_in(scope: Scope) -> list[Names]:
+    sent = dict(scope["headers"])
+    return [names for names in (ORIGINAL, FORWARDED) if names[0] in sent or names[1] in sent]
 
 
 class GatewayRequest(ASGIRequest):
@@ -28,9 +32,8 @@ class GatewayRequest(ASGIRequest):
     Raises KeyError with the name of a header that the gateway left out.
     """
 
-    def __init__(
-        self, scope: Scope, receive: Receive | None, names: tuple[bytes, bytes] | None
-    ) -> None:
+    def __init__(self, scope: Scope, receive: Receive | None, names: Names | None) -> None:
+        self.names = names
         self.scope = scope
         self._receive = receive
         last_lines = self._last_lines = dict(scope["headers"])

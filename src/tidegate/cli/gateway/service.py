@@ -9,7 +9,14 @@ from collections.abc import Callable
 from time import monotonic
 
 from tidegate.cli.gateway.reloading import LivePolicy
-from tidegate.cli.gateway.requests import ENVOY, GATEWAYS, NGINX, GatewayRequest
+from tidegate.cli.gateway.requests import (
+    ENVOY,
+    FORWARDED,
+    GATEWAYS,
+    ORIGINAL,
+    GatewayRequest,
+    kinds_in,
+)
 from tidegate.errors import StoreError
 from tidegate.web.asgi import Scope, Send
 from tidegate.web.engine import Engine
@@ -24,6 +31,14 @@ log = logging.getLogger("tidegate")
 _SECONDS_BETWEEN_COMPLAINTS = 10
 _BARE_ADMISSION: Reply = (200, [], b"")
 _UNAVAILABLE = Refusal(503, "rate limiting is unavailable", retry_after=1)
+_NO_KIND = (
+    "this is not a check: nginx must set X-Original-Method and X-Original-URI, Caddy and Traefik "
+    f"X-Forwarded-Method and X-Forwarded-Uri, and Envoy the path_prefix {ENVOY}"
+)
+_BOTH_KINDS = (
+    "a check has both X-Original and X-Forwarded headers for its method or URI, so the client may "
+    f"have written some; have the gateway ask the path with its own name: {', '.join(GATEWAYS)}"
+)
 
 
 class DecisionService:
@@ -81,37 +96,44 @@ class DecisionService:
         path = scope["path"]
         names = GATEWAYS.get(path)
         if names is None and not path.startswith(ENVOY + "/"):
-            return self._page(path)
+            if page := self._page(path):
+                return page
+            kinds = kinds_in(scope)
+            if len(kinds) != 1:
+                return self._reject(403, _BOTH_KINDS) if kinds else self._reject(404, _NO_KIND)
+            names = kinds[0]
         try:
             return GatewayRequest(scope, receive, names)
         except KeyError as missing:
-            complaint = f"the gateway must set the header {missing.args[0].decode()}"
+            return self._reject(500, f"the gateway must set the header {missing.args[0].decode()}")
+
+    def _reject(self, status: int, complaint: str) -> Reply:
+        """nginx shows nobody the body, so the complaint is logged too."""
         self._complain(complaint)
-        return _json(500, error=complaint)
+        return _json(status, error=complaint)
 
     def _complain(self, complaint: str) -> None:
         if monotonic() >= self._quiet_until:
             self._quiet_until = monotonic() + _SECONDS_BETWEEN_COMPLAINTS
             log.error("%s", complaint)
 
-    def _page(self, path: str) -> Reply:
+    def _page(self, path: str) -> Reply | None:
         if path == "/health":
             return _json(200, status="ok", policy="stale" if self.policy.stale else "current")
-        if path == "/metrics" and self._metrics:
-            return self._metrics()
-        paths = ", ".join([*GATEWAYS, ENVOY + "/..."])
-        return _json(404, error=f"a gateway asks the path with its own name: {paths}")
+        if path == "/metrics":
+            return self._metrics() if self._metrics else _json(404, error="start with --metrics")
+        return None
 
 
 def _verdict(engine: Engine, request: GatewayRequest) -> Reply:
-    asked, refusal = request.scope["path"], request.refusal
+    refusal = request.refusal
     if refusal is None:
-        if asked != NGINX and asked in GATEWAYS:
+        if request.names is FORWARDED:
             # Caddy and Traefik show a client no header of an admission.
             return _BARE_ADMISSION
         return 200, engine.byte_headers(request), b""
     headers = engine.byte_headers(request)
-    if asked != NGINX:
+    if request.names is not ORIGINAL:
         headers.append((b"content-type", refusal.content_type.encode()))
         return refusal.status, headers, refusal.body
     # auth_request turns a 429 into a 500, and never reads a body.

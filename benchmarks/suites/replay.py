@@ -37,6 +37,12 @@ def combined(when, address, path):
     return f'{address} - - [{stamp}] "GET {path} HTTP/1.1" 200 512 "-" "{AGENT}"\n'
 
 
+def from_a_new_client(when, _, path):
+    number = round(when * 1e6)
+    groups = (f"{number >> shift & 0xFFFF:x}" for shift in (16, 0))
+    return combined(when, f"2001:{':'.join(groups)}::1", path)
+
+
 def caddy(when, address, path):
     headers = {"User-Agent": [AGENT], "Accept": ["*/*"], "Accept-Encoding": ["gzip"]}
     request = {"remote_ip": address, "method": "GET", "uri": path, "headers": headers}
@@ -55,12 +61,14 @@ def replay(*arguments):
 
 def rows():
     with tempfile.TemporaryDirectory() as directory:
-        plain, short, packed, structured = (Path(directory, name) for name in "abcd")
+        plain, short, packed, structured, fresh, failures = (Path(directory, n) for n in "abcdef")
+        failures.write_text('[[rules]]\nname = "a"\nrate = "100/minute"\ncount = "failures"')
         for path, line, count, opener in (
             (plain, combined, LINES, open),
             (short, combined, LINES // 4, open),
             (packed, combined, LINES, gzip.open),
             (structured, caddy, LINES, open),
+            (fresh, from_a_new_client, LINES, open),
         ):
             with opener(path, "wt") as file:
                 file.writelines(line(*request) for request in requests(count))
@@ -70,6 +78,9 @@ def rows():
             ("gzip, one rate", (packed, *rate)),
             ("Caddy JSON, one rate", (structured, *rate)),
             ("combined format, three rules by path", (plain, "--policy", POLICY)),
+            ("combined format, two rates", (plain, "--rate", "10/second; 100/minute")),
+            ("combined format, counting failures", (plain, "--policy", failures)),
+            ("each line from a new IPv6 client", (fresh, *rate)),
         ):
             seconds = min(replay(*arguments)[0] for _ in range(2))
             yield Row(f"Replay, a line: {label}", seconds / LINES * 1e6, TARGET, 10, 1)

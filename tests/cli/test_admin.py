@@ -198,3 +198,14 @@ def test_a_missing_extra_is_named(missing, extra):
     assert done.returncode == 1
     assert f"tidegate[{extra}]" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_block_is_shown_under_the_key_as_it_was_typed(cli, policy, source):
+    assert admitted(policy, "192.0.2.1")
+    found = cli.json("block", "site", "192.0.2.2", *source)
+    assert (found["key"], found["reason"]) == ("192.0.2.2", "blocked")
+
+
+def test_a_dead_store_is_one_error_with_no_word_of_an_outage_policy(cli, caplog):
+    assert cli("status", "a", "b", "--store", f"redis://127.0.0.1:{free_port()}", status=1)
+    assert not caplog.records

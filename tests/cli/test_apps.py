@@ -88,8 +88,8 @@ def run(tmp_path, environment):
 @pytest.mark.parametrize(
     ("code", "spec", "names"),
     [
-        (FLASK, "main:make()", {"default", "export"}),
-        (DJANGO, "main:app", {"default", "export", "login"}),
+        (FLASK, "main:make()", {"9/hour", "export"}),
+        (DJANGO, "main:app", {"9/hour", "export", "login"}),
     ],
     ids=["flask", "django"],
 )
@@ -104,6 +104,8 @@ def test_limits_are_found_and_no_store_is_created(run, write, code, spec, names)
 def test_an_app_that_does_not_load(run, write):
     write("main.py", "raise KeyError('DATABASE_URL')")
     assert "KeyError: 'DATABASE_URL'" in run("check", "--app", "main:app", status=1)
+    write("main.py", "raise SystemExit(0)")
+    assert "cannot load the app" in run("check", "--app", "main:app", status=1)
 
 
 def test_a_user_locked_out_under_four_workers_is_let_back_in(run, write, tmp_path, environment):

@@ -1,12 +1,14 @@
 import gzip
 import json
 import random
+import resource
 import subprocess
 import sys
 import time
 import tracemalloc
 from collections import Counter
 from html.parser import HTMLParser
+from unittest.mock import AsyncMock
 from urllib.parse import unquote
 
 import pytest
@@ -14,6 +16,7 @@ import pytest
 from tidegate import open_store
 from tidegate.cli.replay import logs
 from tidegate.testing import FakeClock
+from tidegate.web.drivers import Blocking
 from tidegate.web.wsgi import RateLimitMiddleware
 
 START = 1_800_000_000
@@ -91,10 +94,17 @@ ONE_RULE = POLICY.partition("[[rules]]")[0] + '[[rules]]\nname = "one"\n'
         (1, POLICY),
         (2, ONE_RULE + 'rate = "20/minute"\nblock = "10s"\ncost = { "/search" = 21 }'),
         (3, ONE_RULE + 'rate = "20/minute sliding-log"'),
+        (4, ONE_RULE + 'rate = "2/s; 9/minute"\ncount = "failures"\ncost = { "/search" = 3 }'),
+        (5, ONE_RULE + 'rate = "5/minute"\ncount = "successes"\nblock = "5s"'),
+        (6, POLICY.replace('block = "90s"', 'block = "90s"\nshadow = true')),
+        (7, POLICY.replace("shadow = true", 'max_wait = "30s"')),
+        (8, ONE_RULE + 'rate = "9/minute"\ncount = "failures"\nmax_wait = "9s"\nblock = "5s"'),
     ],
-    ids=["rules", "rules again", "block", "log"],
+    ids=["rules", "again", "block", "log", "count", "count block", "shadow", "wait", "wait count"],
 )
-def test_replay_agrees_with_the_live_middleware(cli, write, seed, text):
+def test_replay_agrees_with_the_live_middleware(cli, write, monkeypatch, seed, text):
+    # Requests overlap in a log, so one that waits must not move the clock for the rest.
+    monkeypatch.setattr(Blocking, "wait_turn", AsyncMock(return_value=True))
     policy, chance, clock = write("policy.toml", text), random.Random(seed), FakeClock(START)
 
     def app(environ, start_response):
@@ -211,6 +221,19 @@ def test_host_names_are_clients_too(cli, write):
 )
 def test_a_log_with_nothing_to_read_fails_and_says_why(cli, write, content, message):
     assert message in cli("replay", write("log", content), "--rate", "1/s", status=1)
+
+
+def test_a_full_temporary_directory_is_named_with_the_fix(write):
+    log = write("log", "".join(traffic(1000)))
+    result = subprocess.run(
+        [sys.executable, "-B", "-m", "tidegate", "replay", log, "--rate", "1/s"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "has no room to sort the requests; set TMPDIR" in result.stderr
 
 
 def test_wrong_arguments(cli, write):

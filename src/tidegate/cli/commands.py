@@ -9,7 +9,7 @@ import click
 from tidegate.cli.admin.check import check
 from tidegate.cli.admin.commands import block, reset, status
 from tidegate.cli.gateway.command import serve
-from tidegate.cli.output import printable
+from tidegate.cli.output import printable, quiet
 from tidegate.cli.replay.command import replay
 from tidegate.errors import ConfigError, StoreError
 
@@ -33,5 +33,8 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tidegate")
-def tidegate() -> None:
+@click.pass_context
+def tidegate(context: click.Context) -> None:
     """Choose rate limits, see why a client was refused, and let it back in."""
+    if context.invoked_subcommand != serve.name:
+        context.with_resource(quiet())

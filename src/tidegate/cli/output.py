@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import click
@@ -28,6 +30,17 @@ def printable(value: object) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back the library's log, whose lines speak of live requests and outage policies."""
+    log = logging.getLogger("tidegate")
+    log.disabled = True
+    try:
+        yield
+    finally:
+        log.disabled = False
 
 
 def say(*lines: str) -> None:

@@ -51,7 +51,7 @@ def _load(spec: str) -> Any:
             return getattr(app, "app", None)
         app = attrgetter(attribute.removesuffix("()"))(app)
         return app() if attribute.endswith("()") else app
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(
             f"cannot load the app {spec!r} from {os.getcwd()}: {type(error).__name__}: {error}"
         ) from None

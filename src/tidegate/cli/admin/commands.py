@@ -16,6 +16,8 @@ from tidegate.core.addresses import UNKNOWN, address_key
 from tidegate.core.rates import parse_duration
 from tidegate.errors import ConfigError
 
+_TOGETHER = 1.0
+
 _address = click.option(
     "--address", metavar="IP", help="For a login guard: the user at this address only."
 )
@@ -148,9 +150,16 @@ def _report(
     as_json: bool,
     was_recorded: bool | None = None,
 ) -> None:
-    """Show the record with the longest wait. A key may have one under each of its spellings."""
+    """Show the record with the longest wait. A key may have one under each of its spellings.
+
+    `block` writes them all, moments apart, so of those that end together the plainest is shown.
+    """
     findings = _findings(targets, key, address)
-    found = max(findings, key=lambda finding: (finding.retry_after, finding.recorded))
+    longest = max(finding.retry_after for finding in findings)
+    found = max(
+        (finding for finding in findings if finding.retry_after >= longest - _TOGETHER),
+        key=lambda finding: (finding.reason is not None, finding.recorded),
+    )
     shadow = all(target.shadow for target in targets)
     location = targets[0].store.location
     if as_json:

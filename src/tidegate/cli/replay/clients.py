@@ -1,21 +1,26 @@
-"""A store for one replay: each key's record, beside what is counted about that key."""
+"""Each rule's clients in a replay: a key's record, beside what is counted about that key.
+
+A past request is decided and settled at one instant, on one thread, so it needs no store: a charge
+that the response would refund is simply not kept.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
-from tidegate.algorithms.direct import Direct, direct_steps
-from tidegate.algorithms.operations import Admit, Claim, Operation
+from tidegate.algorithms.admission import NEVER, Terms, weigh
+from tidegate.algorithms.direct import Step as MeterStep
 from tidegate.cli.replay.peaks import Peak, peak_class
 from tidegate.core.plan import Plan
-from tidegate.stores.base import Store
+from tidegate.core.rates import parse_duration
+from tidegate.web.rules import Rule
 
-T = TypeVar("T")
+Step = Callable[[Any, int, int], tuple[int, Any]]
+"""From a record, the time and a cost, to the wait and the record if that verdict stands."""
 
-Decider = Callable[[int], bool]
-"""Takes the time, decides and counts one request, and returns whether it is admitted."""
+REFUSED = -1
 
 
 class Client:
@@ -24,74 +29,81 @@ class Client:
     __slots__ = ("first_refused", "peaks", "record", "refused", "requests")
 
     def __init__(self, peaks: list[Peak]) -> None:
-        self.record = b""
+        self.record: Any = b""
         self.requests = self.refused = self.first_refused = 0
         self.peaks = peaks
-
-    def count(self, now: int, cost: int, refused: bool, kept: bool) -> None:
-        self.requests += 1
-        if refused:
-            self.refused += 1
-            self.first_refused = self.first_refused or now
-        if cost:
-            for peak in self.peaks:
-                peak.add(now, cost, kept)
 
 
 class Clients(dict[str, Client]):
     """One rule's clients, by key."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.steps = direct_steps(plan)
-        self._peaks = [partial(peak_class(rate), rate.meter) for rate in plan.rates]
+    def __init__(self, rule: Rule, plan: Plan) -> None:
+        self.counts = rule.counts
+        self.shadow = rule.shadow
+        self.patience = 0 if rule.shadow else rule.max_wait
+        block = 0 if rule.block is None else parse_duration(rule.block)
+        self._terms = Terms(rule.name, plan.meters, block)
+        self._peaks = [(peak_class(rate), rate.meter) for rate in plan.rates]
 
     def __missing__(self, key: str) -> Client:
-        client = self[key] = Client([new() for new in self._peaks])
+        client = self[key] = Client([new(meter) for new, meter in self._peaks])
         return client
 
+    def step_for(self, cost: int) -> Step:
+        """With no block and no queue, a record is just the slots, which saves packing it."""
+        terms = self._terms
+        if terms.block or self.patience:
+            return self._weigh
+        if not 0 < cost <= terms.capacity:
+            return lambda record, _, cost: (cost and NEVER, record)
+        steps = [meter.step for meter in terms.meters]
+        return steps[0] if len(steps) == 1 else partial(_step_each, steps)
 
-class ReplayStore(Store):
-    """Forgets nothing, serves one thread, and stands at the time that it is given."""
+    def _weigh(self, record: bytes, now: int, cost: int) -> tuple[int, bytes]:
+        terms = self._terms
+        wait, _, after = weigh(terms, record, now, cost, self.patience, terms.block)
+        return wait, after
 
-    def __init__(self) -> None:
-        super().__init__("replay://", clock=None, timeout=None)
-        self.now = 0
-        self.rules: dict[str, Clients] = {}
 
-    def run(self, operation: Operation[T]) -> T:
-        clients = [self.rules[name][key] for name, key in operation.keys]
-        written, result = operation.apply([client.record for client in clients], self.now)
-        for client, record in zip(clients, written, strict=True):
+Claim = tuple[Clients, Client, Step, int]
+"""A rule, the client under it, its step, and the cost."""
+
+
+def decide(claims: Sequence[Claim], now: int, status: int) -> int:
+    """Decide and count one request. Returns how long it is delayed, or REFUSED."""
+    delay = 0
+    charges = []
+    for rule, client, step, cost in claims:
+        wait, record = step(client.record, now, cost)
+        kept = rule.counts is None or rule.counts(status)
+        client.requests += 1
+        if wait > rule.patience:
             client.record = record
-        return result
-
-    def decider(self, claims: Sequence[Claim]) -> Decider:
-        """Bind claims that never wait to their clients, so that no line has to look those up."""
-        if len(claims) == 1:
-            terms, key, cost, _ = claims[0]
-            if 0 < cost <= terms.capacity:
-                rule = self.rules[terms.name]
-                return partial(_decide_one, rule.steps, terms.shadow, cost, rule[key])
-        clients = [self.rules[terms.name][key] for terms, key, _, _ in claims]
-        return partial(_decide_all, Admit(claims), clients)
-
-    def clear(self) -> None:
-        for clients in self.rules.values():
-            clients.clear()
-
-
-def _decide_one(steps: Direct, shadow: bool, cost: int, client: Client, now: int) -> bool:
-    usual, label, past_label, general = steps
-    record = client.record
-    step = usual if label < record < past_label or not record else general
-    wait, client.record = step(record, now, cost)
-    client.count(now, cost, wait > 0, True)
-    return not wait or shadow
+            client.refused += 1
+            client.first_refused = client.first_refused or now
+            if not rule.shadow:
+                delay = REFUSED
+        else:
+            if wait > delay >= 0:
+                delay = wait
+            if kept:
+                charges.append((client, record))
+        if cost:
+            for peak in client.peaks:
+                peak.add(now, cost, kept)
+    if delay >= 0:
+        for client, record in charges:
+            client.record = record
+    return delay
 
 
-def _decide_all(admit: Admit, clients: list[Client], now: int) -> bool:
-    admitted, outcomes = admit.apply([client.record for client in clients], now)[1]
-    for index, client in enumerate(clients):
-        wait, client.record, _, _ = outcomes[index]
-        client.count(now, admit.claims[index][2], wait > 0, True)
-    return admitted
+def _step_each(
+    steps: Sequence[MeterStep], slots: list[bytes], now: int, cost: int
+) -> tuple[int, list[bytes]]:
+    charged: list[bytes] = []
+    for step in steps:
+        wait, slot = step(slots[len(charged)] if slots else b"", now, cost)
+        if wait:
+            return wait, slots
+        charged.append(slot)
+    return 0, charged

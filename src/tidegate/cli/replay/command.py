@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import gc
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryFile
 
 import click
 from rich.console import Console
@@ -18,9 +16,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from tidegate.cli import options
 from tidegate.cli.output import say, show_json, show_listings
 from tidegate.cli.policies import policy_engine
-from tidegate.cli.replay.clients import ReplayStore
 from tidegate.cli.replay.findings import make_report
 from tidegate.cli.replay.logs import STANDARD_INPUT, Logs
+from tidegate.cli.replay.ordering import scratch_file
 from tidegate.cli.replay.page import render_page
 from tidegate.cli.replay.rehearsal import Rehearsal
 from tidegate.cli.replay.report import Report
@@ -41,7 +39,12 @@ from tidegate.web.engine import Engine
 )
 @click.option("--html", type=click.Path(dir_okay=False), help="Also write a page with charts.")
 @click.option(
-    "--top", default=10, show_default=True, metavar="N", help="List the N clients hit hardest."
+    "--top",
+    default=10,
+    show_default=True,
+    type=click.IntRange(0),
+    metavar="N",
+    help="List the N clients hit hardest.",
 )
 @options.as_json
 def replay(
@@ -72,10 +75,10 @@ def replay(
         raise click.UsageError(f"--html {html} would overwrite one of the logs")
     if html and not Path(html).parent.is_dir():
         raise click.UsageError(f"--html {html} is in a directory that does not exist")
-    store = ReplayStore()
+    store = "memory://"
     engine = policy_engine(policy, store, enabled=True) if policy else Engine(rate, store=store)
-    with _undisturbed():
-        report = _replay(engine, store, list(unique.values()), top)
+    with _without_collector():
+        report = _replay(engine, list(unique.values()), top)
     if html:
         Path(html).write_text(render_page(report), encoding="utf-8")
     if as_json:
@@ -85,16 +88,16 @@ def replay(
         show_listings(report.listings())
 
 
-def _replay(engine: Engine, store: ReplayStore, paths: list[str], top: int) -> Report:
+def _replay(engine: Engine, paths: list[str], top: int) -> Report:
     headers = _headers_read_by(engine)
-    with TemporaryFile() as scratch, _progress() as progress:
+    with scratch_file() as scratch, _progress() as progress:
         logs = Logs(headers, scratch)
         task = progress.add_task("Reading", total=None)
         for path in paths:
             logs.add(path, lambda lines: progress.advance(task, lines))
         if not logs.requests:
             raise ConfigError(_why_empty(logs))
-        rehearsal = Rehearsal(engine, store, headers, logs.start, logs.end)
+        rehearsal = Rehearsal(engine, headers, logs.start, logs.end)
         progress.update(task, description="Replaying", total=logs.requests, completed=0)
         for entries in logs.in_order():
             rehearsal.run(entries)
@@ -134,13 +137,10 @@ def _progress() -> Progress:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Past refusals are not to be logged, and the collector would only rescan live clients."""
-    log = logging.getLogger("tidegate")
-    log.disabled = True
+def _without_collector() -> Iterator[None]:
+    """The collector would only rescan live clients."""
     gc.disable()
     try:
         yield
     finally:
         gc.enable()
-        log.disabled = False

@@ -6,14 +6,36 @@ of fixed length is enough. Instead, sorted blocks wait in a temporary file to be
 
 from __future__ import annotations
 
+import errno
 import marshal
+import tempfile
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any
+
+from tidegate.errors import ConfigError
 
 Entry = tuple[Any, ...]
 
 _BLOCK = 512
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FIX = "set TMPDIR to a writable directory with about 60 bytes free for each line"
+
+
+@contextmanager
+def scratch_file() -> Iterator[IO[bytes]]:
+    try:
+        directory = tempfile.gettempdir()
+    except FileNotFoundError:
+        raise ConfigError(f"there is nowhere to sort the requests; {_FIX}") from None
+    try:
+        with tempfile.TemporaryFile() as scratch:
+            yield scratch
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise ConfigError(f"{directory} has no room to sort the requests; {_FIX}") from None
 
 
 class Spool:

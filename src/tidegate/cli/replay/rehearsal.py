@@ -1,116 +1,116 @@
-"""Running logged requests through the real engine, and keeping count of who was refused."""
+"""Running logged requests through the real rules, and keeping count of who was refused."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import Any
 
 from tidegate.algorithms.meter import SECOND
 from tidegate.cli.policies import path_of
-from tidegate.cli.replay.clients import Clients, Decider, ReplayStore
+from tidegate.cli.replay.clients import REFUSED, Claim, Clients, Step, decide
 from tidegate.cli.replay.ordering import Entry
 from tidegate.cli.replay.report import Timeline
 from tidegate.core.addresses import UNKNOWN
-from tidegate.core.decision import delay
-from tidegate.web.admission import plain_claims
 from tidegate.web.engine import Engine
 from tidegate.web.request import Request
-from tidegate.web.rules import PREFLIGHT
+from tidegate.web.rules import PREFLIGHT, HeaderKey, custom_key
 
 _MOST_STEPS = 150
 _STEPS = (1, 5, 15, 30, 60, 300, 900, 1800, 3600, 10_800, 21_600, 43_200, 86_400)
-_REMEMBERED_TARGETS = 8192
-_REMEMBERED_CLAIMS = 65_536
+_REMEMBERED = 32_768
 _HOST_NAME = re.compile(r"[0-9_.-]*+[A-Za-z][A-Za-z0-9_.-]*+")
 
 
+@dataclass(eq=False, slots=True)
+class _Coverage:
+    """What requests under the same rules, at the same costs, have in common."""
+
+    space: str
+    rules: list[tuple[Clients, HeaderKey | None, Step, int]]
+
+
 class Rehearsal:
-    def __init__(
-        self, engine: Engine, store: ReplayStore, headers: list[str], start: int, end: int
-    ) -> None:
+    def __init__(self, engine: Engine, headers: list[str], start: int, end: int) -> None:
         """`headers` names the values in each entry, whose times run from `start` to `end`."""
         self._engine = engine
-        self._store = store
         self._headers = headers
-        self._rules = {rule.name: rule for rule in engine.rules}
-        self._coverages: dict[object, int] = {}
-        self._coverage = lru_cache(_REMEMBERED_TARGETS)(self._find_coverage)
-        self._claims: dict[object, tuple[str, Decider]] = {}
-        for limit in engine.limits.all:
-            if limit.limiter:
-                store.rules[limit.rule.name] = Clients(limit.limiter.plan())
-        self.clients = store.rules
+        self._coverages: dict[object, _Coverage] = {}
+        self._by_target: dict[object, _Coverage] = {}
+        self._by_sender: dict[object, tuple[str, list[Claim] | None]] = {}
+        self.clients = {
+            limit.rule.name: Clients(limit.rule, limit.limiter.plan())
+            for limit in engine.limits.all
+            if limit.limiter
+        }
         self.addresses: set[str] = set()
         self.refused_addresses: set[str] = set()
         self.denied = self.delayed = 0
         self.timeline = _empty_timeline(start // SECOND, end // SECOND)
 
     def run(self, entries: Iterable[Entry]) -> None:
-        """The engine makes the same claims for the same sender under the same plain rules, so it
-        is asked for them only once."""
-        coverage, remembered, timeline = self._coverage, self._claims, self.timeline
+        by_target, by_sender, timeline = self._by_target, self._by_sender, self.timeline
+        for remembered in (by_target, by_sender):
+            if len(remembered) > _REMEMBERED:
+                remembered.clear()
         start, step = timeline.start * SECOND, timeline.step * SECOND
+        selective = self._engine.limits.everywhere is None
         for now, _, _, peer, method, target, status, values in entries:
-            sender = peer, values, coverage(method, target)
-            claims = remembered.get(sender)
-            if claims is None:
-                request = self._request(method, target, peer, values)
-                claims = self._remember_claims(sender, request)
-            if claims is None:
-                admitted = self._decide_in_full(request, status, now)
-                address = request.client_ip
-            else:
-                address, decide = claims
-                admitted = decide(now)
+            asked = (method, target) if selective else method
+            coverage = by_target.get(asked)
+            if coverage is None:
+                coverage = by_target[asked] = self._cover(method, target)
+            sender = peer, values, coverage
+            known = by_sender.get(sender)
+            if known is None:
+                known = by_sender[sender] = self._meet(peer, values, coverage)
+            address, claims = known
             timeline.requests[(now - start) // step] += 1
-            if not admitted:
+            delay = REFUSED if claims is None else decide(claims, now, status)
+            if delay == REFUSED:
                 timeline.refused[(now - start) // step] += 1
                 self.refused_addresses.add(address)
+                self.denied += claims is None
+            elif delay:
+                self.delayed += 1
 
-    def _find_coverage(self, method: str, target: str) -> int:
-        """Return a number that is the same for requests with the same rules and costs."""
+    def _cover(self, method: str, target: str) -> _Coverage:
         costs = self._engine.limits.match(method, _path(target)).costs
-        return self._coverages.setdefault((method == "OPTIONS", *costs), len(self._coverages))
+        # Logs seldom hold the header that marks a CORS preflight, and nearly all of these are.
+        space = PREFLIGHT if method == "OPTIONS" else ""
+        coverage = self._coverages.get((space, *costs))
+        if coverage is None:
+            coverage = self._coverages[space, *costs] = _Coverage(space, [])
+            for limit, cost in costs:
+                if (rule := self.clients.get(limit.rule.name)) is not None:
+                    coverage.rules.append((rule, limit.header, rule.step_for(cost), cost))
+        return coverage
 
-    def _request(
-        self, method: str, target: str, peer: str, values: tuple[str | None, ...]
-    ) -> Request:
-        headers: dict[str, Any] = dict(zip(self._headers, values, strict=True)) if values else {}
-        if method == "OPTIONS":
-            # Logs seldom hold the header that marks a CORS preflight, and nearly all of these are.
-            headers["access-control-request-method"] = "GET"
-        request = Request(method, _path(target), "" if peer == "unix:" else peer, headers)
-        self._engine.meet(request)
-        if request.client_ip == UNKNOWN and _HOST_NAME.fullmatch(request.node.address):
+    def _meet(
+        self, peer: str, values: tuple[str | None, ...], coverage: _Coverage
+    ) -> tuple[str, list[Claim] | None]:
+        """Return a sender's address and claims. A denied one has None."""
+        headers: Any = values and dict(zip(self._headers, values, strict=True))
+        request = Request("", "", "" if peer == "unix:" else peer, headers)
+        node = self._engine.proxies.client(request)
+        address = node.key
+        if address == UNKNOWN and _HOST_NAME.fullmatch(node.address):
             # A server that logs names in place of addresses still saw each as a client of its own.
-            request.client_ip = request.node.address.lower()
-        self.addresses.add(request.client_ip)
-        return request
-
-    def _remember_claims(self, sender: object, request: Request) -> tuple[str, Decider] | None:
-        match = self._engine.limits.match(request.method, request.path)
-        if request.denied or (match.costs and not match.plain):
-            return None
-        space = PREFLIGHT if request.method == "OPTIONS" else ""
-        claims = [] if request.exempt else plain_claims(request, match, space)
-        if len(self._claims) >= _REMEMBERED_CLAIMS:
-            self._claims.clear()
-        found = self._claims[sender] = request.client_ip, self._store.decider(claims)
-        return found
-
-    def _decide_in_full(self, request: Request, status: int, now: int) -> bool:
-        self._store.now = now
-        admitted = self._engine.rehearse(request, status)
-        self.denied += request.denied
-        if (decision := request.decision) is not None:
-            self.delayed += delay(decision) > 0
-            for part in decision.parts:
-                counts = self._rules[part.name].counts
-                client = self.clients[part.name][part._key]
-                client.count(now, part._cost, part.would_refuse, not counts or counts(status))
-        return admitted
+            address = node.address.lower()
+        self.addresses.add(address)
+        if node.listed:
+            return address, None if node.denied else []
+        space = coverage.space
+        if space and any(each.header and each.header(request) for each in self._engine.limits.all):
+            # No browser's preflight has a credential.
+            space = ""
+        claims = []
+        for rule, header, step, cost in coverage.rules:
+            own = header and header(request)
+            key = space + (custom_key(own) if own else address)
+            claims.append((rule, rule[key], step, cost))
+        return address, claims
 
 
 def _path(target: str) -> str:

@@ -122,6 +122,14 @@ def test_tls_checks_the_server_and_presents_a_certificate(secure, how):
             hit_once(store, how)
 
 
+@both
+def test_connecting_loads_no_certificates(secure, how, monkeypatch):
+    _, port, certificate, mine = secure
+    with opened(f"rediss://localhost:{port}?ssl_ca_certs={certificate}&{mine}") as store:
+        monkeypatch.delattr("ssl.create_default_context")
+        assert hit_once(store, how)
+
+
 @pytest.mark.parametrize("tls", [True, False])
 async def test_more_than_a_socket_holds_arrives_whole_and_in_order(secure, tls):
     server, port, _, mine = secure

@@ -51,8 +51,8 @@ class Layout(ABC):
 
     def _node(self, address: Address, login: Options | None = None) -> Node:
         if address not in self.nodes:
-            options = (login or self._settings.login) | self._settings.tls
-            server = Server(address, options, self._timeout)
+            settings = self._settings
+            server = Server(address, login or settings.login, settings.tls, self._timeout)
             self.nodes.setdefault(address, Node(server, self._breaker_for(address)))
         return self.nodes[address]
 

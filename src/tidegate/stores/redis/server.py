@@ -78,22 +78,28 @@ class Dial(Future[Link]):
 
 
 class _TLSConnection(redis.SSLConnection):
+    """Shares one context: if each connection built its own, a crowd would wait for seconds."""
+
+    context: ssl.SSLContext
     on_accepted: Callable[[], None]
 
-    def _wrap_socket_with_ssl(self, sock: socket.socket) -> Any:
+    def _wrap_socket_with_ssl(self, sock: socket.socket) -> ssl.SSLSocket:
         self.on_accepted()
-        return super()._wrap_socket_with_ssl(sock)  # type: ignore[no-untyped-call]
+        return self.context.wrap_socket(sock, server_hostname=self.host)
 
 
 class Server(ForkSafe):
-    def __init__(self, address: Address, options: Options, timeout: float) -> None:
+    def __init__(
+        self, address: Address, login: Options, tls: ssl.SSLContext | None, timeout: float
+    ) -> None:
         super().__init__()
         self.address = address
         self.name = describe(address)
         self.timeout = timeout
         self.late: list[Dial] = []
         """Dials that their callers gave up on. They serve the next, so a slow lookup still ends."""
-        self._options = options
+        self._login = login
+        self._tls = tls
 
     def after_fork(self) -> None:
         self.late = []
@@ -157,15 +163,15 @@ class Server(ForkSafe):
             "socket_timeout": self.timeout,
             "socket_connect_timeout": self.timeout,
             "redis_connect_func": log_in,
-            **self._options,
+            **self._login,
         }
         kind: Any = redis.UnixDomainSocketConnection
         if port:
-            kind = _TLSConnection if "ssl_cert_reqs" in options else redis.Connection
+            kind = _TLSConnection if self._tls else redis.Connection
             options |= {"port": port, "socket_keepalive": True}
             options["socket_keepalive_options"] = _KEEPALIVE
         connection = kind(**{"host" if port else "path": host}, **options)
-        connection.on_accepted = on_accepted
+        connection.context, connection.on_accepted = self._tls, on_accepted
         connection.connect()
         sock: socket.socket = connection._sock
         connection._sock = None  # or it would close the socket when it is collected

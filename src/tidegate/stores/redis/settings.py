@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
+import ssl
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
 from redis.asyncio.connection import RedisSSLContext
-from redis.connection import to_bool
 
 from tidegate.errors import ConfigError
 from tidegate.stores.base import url_options
@@ -18,7 +18,7 @@ Address = tuple[str, int]
 Options = dict[str, Any]
 """Arguments for a redis-py connection."""
 
-# These go to redis-py under its own names, so that one URL serves both.
+# These have the names that redis-py gives them, so that one URL serves both.
 _TLS_OPTIONS = {
     "ssl_ca_certs",
     "ssl_certfile",
@@ -39,7 +39,7 @@ class Settings:
     login: Options
     sentinel_login: Options
     prefix: bytes
-    tls: Options
+    tls: ssl.SSLContext | None
 
 
 def describe(address: Address) -> str:
@@ -98,7 +98,7 @@ def parse_url(url: str) -> Settings:
         {"username": text("username", user), "password": text("password", password), "db": int(db)},
         {"username": text("sentinel_username"), "password": text("sentinel_password")},
         text("prefix", b"tidegate:"),
-        _tls_options(options) if secure else {},
+        _tls_context(options) if secure else None,
     )
 
 
@@ -115,17 +115,21 @@ def _address(text: str, default_port: int, scheme: str) -> Address:
     return match[1] or match[2] or "localhost", port
 
 
-def _tls_options(options: dict[str, str]) -> Options:
-    tls: Options = {name: options[name] for name in _TLS_OPTIONS if options.get(name)}
-    tls["ssl_cert_reqs"] = tls.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
-    if tls["ssl_cert_reqs"] not in ("required", "none"):
-        raise ConfigError("ssl_cert_reqs is required or none")
-    tls["ssl_check_hostname"] = to_bool(tls.get("ssl_check_hostname", True))  # type: ignore[no-untyped-call]
-    tls["ssl_password"] = ""  # or OpenSSL would ask the terminal for an encrypted key's
+def _tls_context(options: dict[str, str]) -> ssl.SSLContext:
+    certificates = options.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+    hostname = options.get("ssl_check_hostname", "true").lower()
+    if certificates not in ("required", "none") or hostname not in ("true", "false"):
+        raise ConfigError("ssl_cert_reqs is required or none; ssl_check_hostname is true or false")
     try:
-        RedisSSLContext(**{name.removeprefix("ssl_"): tls[name] for name in tls}).get()
+        return RedisSSLContext(
+            keyfile=options.get("ssl_keyfile"),
+            certfile=options.get("ssl_certfile"),
+            ca_certs=options.get("ssl_ca_certs"),
+            cert_reqs=certificates,
+            check_hostname=hostname == "true",
+            password="",  # or OpenSSL would ask the terminal for an encrypted key's
+        ).get()
     except (OSError, TypeError, ValueError) as error:
         raise ConfigError(
             f"cannot load ssl_ca_certs, ssl_certfile or ssl_keyfile as PEM files: {error}"
         ) from None
-    return tls

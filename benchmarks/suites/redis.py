@@ -20,7 +20,8 @@ KEYS = [f"10.0.{number >> 8}.{number & 255}" for number in range(1280)]
 TASKS = 64
 ROUNDS = 7
 
-# Each algorithm's nearest equivalents in throttled-py, and in `limits`.
+# Each algorithm's nearest equivalents in throttled-py, and in `limits`. The fixed window of
+# throttled-py runs no script: it is one INCRBY on the client's clock, which charges refusals too.
 PEERS = {
     "token-bucket": (["gcra", "token_bucket"], "FixedWindowRateLimiter"),
     "fixed-window": (["fixed_window"], "FixedWindowRateLimiter"),

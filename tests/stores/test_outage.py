@@ -81,6 +81,34 @@ def test_a_blocked_client_stays_blocked(store):
         assert limiter.hit(key).retry_after == 3000
 
 
+def test_a_penalty_does_not_free_a_client_that_was_refused_a_dear_hit(store):
+    limiter = Limiter("api", "10/day", store=store)
+    assert limiter.hit("k", 6) and not limiter.hit("k", 6)
+    limiter.adjust("k", 1)
+    store.fault = "down"
+    assert limiter.peek("k").remaining == 3
+
+
+@pytest.mark.parametrize("blocked", [True, False])
+def test_a_peek_updates_what_was_last_seen(store, blocked):
+    limiter, elsewhere = (Limiter("api", "1/hour", store=each) for each in (store, store.server))
+    passes(limiter, "k")
+    elsewhere.block("k", "1d") if blocked else elsewhere.reset("k")
+    limiter.peek("k")
+    store.fault = "down"
+    store.clock.advance(2)
+    assert limiter.hit("k").retry_after == (86398 if blocked else 0)
+
+
+def test_a_client_that_was_never_refused_gets_one_more_allowance_and_no_more(store):
+    limiter = Limiter("api", "5/day", store=store)
+    admitted = passes(limiter, "k", 4)
+    for fault in ("down", None) * 3:
+        store.fault = fault
+        admitted += passes(limiter, "k", 9)
+    assert admitted == 10
+
+
 @pytest.mark.parametrize("hours", [-1, 1])
 def test_what_is_carried_over_allows_for_this_hosts_clock(tidegate_clock, hours):
     with RedisServer() as server, opened(server.url) as store:

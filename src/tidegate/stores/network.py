@@ -122,8 +122,7 @@ class NetworkStore(Store):
 
     def _noted(self, operation: Operation[T], result: T) -> T:
         if isinstance(operation, Read):
-            if operation.keys[0] not in self.refusals.seen:
-                self.refusals.note_record(operation.keys[0], *cast("tuple[bytes, int]", result))
+            self.refusals.note_record(operation.keys[0], *cast("tuple[bytes, int]", result))
         elif isinstance(operation, Forget):
             self.refusals.forget(operation.keys[0])
         elif not isinstance(operation, Edit):

@@ -95,9 +95,12 @@ class Refusals(ForkSafe):
 
     def note_record(self, key: Key, record: bytes, now: int) -> None:
         """Take note of a record that was seen other than by a hit."""
+        earlier = self.seen.get(key)
+        asked = earlier.asked if earlier else _UNTRUSTED
         with suppress(NewerFormatError):
-            if weight(record, now) >= LIMITED:
-                self._keep(key, record, now, _UNTRUSTED)
+            # A client can be refused a dear hit while it has some allowance left.
+            if weight(record, now) >= LIMITED or asked != _UNTRUSTED:
+                self._keep(key, record, now, asked)
             else:
                 self.forget(key)
 

@@ -11,6 +11,7 @@ import pytest
 from tests.support.processes import wait_until
 from tidegate import Limiter
 from tidegate.algorithms.operations import Admit, Edit, Read
+from tidegate.algorithms.record import BLOCK, BLOCKED, mark
 from tidegate.errors import StoreBusyError, StoreError
 from tidegate.stores import swap
 from tidegate.stores.base import Store
@@ -107,6 +108,19 @@ def test_a_stale_state_costs_one_more_trip(table):
     one, other = limiter_on(table), limiter_on(table)
     assert [each.hit("k").remaining for each in (one, other, one)] == [999, 998, 997]
     assert len(table.trips) == 5
+
+
+async def test_a_lost_swap_is_worked_out_only_once_more(table):
+    one, other = limiter_on(table), limiter_on(table)
+    assert other.hit("k")
+    runs = []
+
+    def change(slots, now):
+        runs.append(len(slots))
+        slots[BLOCK] = mark(BLOCK, now + HOUR, BLOCKED)
+
+    await one.store.arun(Edit(("api", "k"), change))
+    assert runs == [0, 1]
 
 
 def test_a_refusal_never_rests_on_a_stale_state(table):

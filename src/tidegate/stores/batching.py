@@ -206,9 +206,6 @@ class ThreadBatcher(_Batcher[None]):
             while batch or call.waiter:
                 if batch:
                     self._settle(batch)
-                    if not call.done and len(batch) == 1 and not queue.waiting:
-                        # Nobody is waiting to join, so the usual second try needs no queue.
-                        self._settle(batch)
                 else:
                     call.waiter.acquire()
                 with self.lock:

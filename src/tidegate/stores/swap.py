@@ -7,7 +7,7 @@ trip. A swap is tried again only after the server has said that it did not happe
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from time import monotonic_ns
+from time import monotonic_ns, time_ns
 from typing import Any, NamedTuple, TypeVar
 
 from tidegate.algorithms.operations import Key, Operation
@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 _MOST_BYTES_SEEN = 8 * 2**20
 _BYTES_AN_ENTRY = 350
+# The second goes at once, while the state that the first brought back is fresh.
+_TRIPS_A_ROUND = 2
 
 
 class Swap(NamedTuple):
@@ -49,7 +51,7 @@ class Reply(NamedTuple):
 
 
 _ABSENT = Reply(False, b"", None)
-_Attempt = tuple[Key, list[Call], list[object]]
+_Attempt = tuple[Swap, Key, list[Call], list[object]]
 
 
 class SwapDriver:
@@ -61,6 +63,7 @@ class SwapDriver:
     With `clock` None the server's time applies, carried forward from its last reply. At most
     `width` exchanges are out at once for the threads, and for each event loop. A call that is not
     settled in `patience` seconds raises StoreBusyError. With `one_key`, each key travels alone.
+    If the server `checks_time`, failing a swap that is off its clock, this host's is a first guess.
     """
 
     def __init__(
@@ -73,11 +76,13 @@ class SwapDriver:
         patience: float,
         width: int = 4,
         one_key: bool = False,
+        checks_time: bool = False,
     ) -> None:
         self._exchange = exchange
         self._aexchange = aexchange
         self._digest = digest
         self._clock = clock
+        self._checks_time = checks_time
         self._server_lead: int | None = None
         self._seen: dict[bytes, Reply] = {}
         self._bytes_seen = 0
@@ -110,45 +115,54 @@ class SwapDriver:
         raise StoreBusyError("the store answers, but too many callers want the same key")
 
     def _settle(self, calls: list[Call]) -> None:
-        swaps, attempts = self._propose(calls)
-        self._conclude(swaps, attempts, self._exchange(swaps))
+        attempts = self._propose(calls)
+        for _ in range(_TRIPS_A_ROUND):
+            attempts = self._conclude(attempts, self._exchange([each[0] for each in attempts]))
+            if not attempts:
+                return
 
     async def _asettle(self, calls: list[Call]) -> None:
-        swaps, attempts = self._propose(calls)
-        self._conclude(swaps, attempts, await self._aexchange(swaps))
+        attempts = self._propose(calls)
+        for _ in range(_TRIPS_A_ROUND):
+            replies = await self._aexchange([each[0] for each in attempts])
+            attempts = self._conclude(attempts, replies)
+            if not attempts:
+                return
 
-    def _propose(self, calls: list[Call]) -> tuple[list[Swap], list[_Attempt]]:
+    def _propose(self, calls: list[Call]) -> list[_Attempt]:
         by_key: dict[Key, list[Call]] = {}
         for call in calls:
             by_key.setdefault(call.operation.keys[0], []).append(call)
-        swaps = []
         attempts = []
         for key, sharing in by_key.items():
             digest = self._digest(key)
-            seen = self._seen.get(digest, _ABSENT)
-            now = self._now()
-            records = {key: seen.record}
-            results = rehearse(sharing, records, now) if now else []
-            # What changes nothing, such as a refusal, may rest on an old state: a read checks it.
-            changed = records[key] if records[key] != seen.record else None
-            swaps.append(Swap(digest, seen.version, changed, now))
-            attempts.append((key, sharing, results))
-        return swaps, attempts
+            attempts.append(self._attempt(key, digest, self._seen.get(digest, _ABSENT), sharing))
+        return attempts
 
-    def _conclude(
-        self, swaps: list[Swap], attempts: list[_Attempt], replies: Sequence[Reply]
-    ) -> None:
+    def _attempt(self, key: Key, digest: bytes, seen: Reply, calls: list[Call]) -> _Attempt:
+        now = self._now()
+        records = {key: seen.record}
+        results = rehearse(calls, records, now) if now else []
+        # What changes nothing, such as a refusal, may rest on an old state: a read checks it.
+        changed = records[key] if records[key] != seen.record else None
+        return Swap(digest, seen.version, changed, now), key, calls, results
+
+    def _conclude(self, attempts: list[_Attempt], replies: Sequence[Reply]) -> list[_Attempt]:
+        """Finish the calls that `replies` settle, and return the next attempt at the others."""
         if self._bytes_seen > _MOST_BYTES_SEEN:
             self.forget()
-        for swap, (key, sharing, results), reply in zip(swaps, attempts, replies, strict=True):
+        again = []
+        for (swap, key, calls, results), reply in zip(attempts, replies, strict=True):
             self._remember(swap.key, reply)
             if not reply.swapped:
-                records = {key: reply.record}
-                results = rehearse(sharing, records, self._now())
-                if reply.held or records[key] != reply.record:
+                attempt = self._attempt(key, swap.key, reply, calls)
+                swap, _, _, results = attempt
+                if reply.held or swap.record is not None:
+                    again.append(attempt)
                     continue
-            for call, result in zip(sharing, results, strict=True):
+            for call, result in zip(calls, results, strict=True):
                 call.finish(result)
+        return again
 
     def _remember(self, digest: bytes, reply: Reply) -> None:
         before = self._seen.get(digest)
@@ -159,7 +173,9 @@ class SwapDriver:
             self._server_lead = reply.now - monotonic_ns() // 1000
 
     def _now(self) -> int:
-        """Return the time, or 0 until the server has told it."""
+        """Return the time, or 0 while there is no telling it."""
         if self._clock is not None:
             return self._clock.time_ns() // 1000
-        return 0 if self._server_lead is None else self._server_lead + monotonic_ns() // 1000
+        if self._server_lead is None:
+            return time_ns() // 1000 if self._checks_time else 0
+        return self._server_lead + monotonic_ns() // 1000

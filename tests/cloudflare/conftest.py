@@ -53,4 +53,7 @@ def connect(prefix):
 
     yield open_one
     for store in stores:
+        if not store.exact:
+            # Writing the last counts would wait out KV's second between writes.
+            store._publisher.unsent.clear()
         store.close()

@@ -67,3 +67,5 @@ for await (const line of createInterface({ input: process.stdin })) {
   }
 }
 await miniflare.dispose();
+// Python's cancelled timers would keep Node waiting.
+process.exit();

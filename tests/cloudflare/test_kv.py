@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import subprocess
 import sys
 import time
@@ -35,6 +36,36 @@ for _ in range(5):
     limiter.hit("k")
 if child:
     os.waitpid(child, 0)
+"""
+
+TERMINATED = """
+import asyncio, os, signal, sys, time, uvicorn
+from tidegate import Limiter, open_store
+
+def charged():
+    store = open_store(sys.argv[1], timeout=20)
+    limiter = Limiter("api", "100/year fixed-window", store=store, on_outage="raise")
+    limiter.hit("k")
+    while store._publisher.unsent:
+        time.sleep(0.01)
+    limiter.hit("k", 2)  # has a second to wait for its write
+    return limiter
+
+async def app(scope, receive, send):
+    await receive()
+    limiter = charged()
+    await send({"type": "lifespan.startup.complete"})
+    asyncio.get_running_loop().call_later(0.01, os.kill, os.getpid(), signal.SIGTERM)
+    await receive()
+    await limiter.ahit("k", 4)
+    limiter.hit("k", 8)
+    await send({"type": "lifespan.shutdown.complete"})
+
+if sys.argv[2] == "uvicorn":
+    uvicorn.run(app, port=0, log_level="error")
+else:
+    limiter = charged()
+    signal.raise_signal(signal.SIGTERM)
 """
 
 
@@ -144,6 +175,19 @@ def test_a_process_and_its_fork_each_write_their_last_counts_on_exit(faulty, con
     subprocess.run([sys.executable, "-c", EXITING, faulty.kv_url + prefix], check=True)
     assert seen_by_a_newcomer(connect, faulty, "100/year fixed-window") == 80
     assert faulty.count("overCap") == 0
+
+
+@pytest.mark.parametrize(("program", "charged"), [("script", 3), ("uvicorn", 15)])
+def test_sigterm_still_ends_a_process_and_loses_no_count(faulty, connect, prefix, program, charged):
+    command = [sys.executable, "-c", TERMINATED, faulty.kv_url + prefix, program]
+    assert subprocess.run(command, timeout=60).returncode == -signal.SIGTERM
+    assert seen_by_a_newcomer(connect, faulty, "100/year fixed-window") == 100 - charged
+    assert faulty.count("overCap") == 0
+
+
+def test_clearing_says_why_it_cannot():
+    with pytest.raises(ConfigError, match=r"would write its own counts again.*new \?prefix="):
+        open_store(UNUSED).clear()
 
 
 async def test_tasks_share_one_read_and_closing_writes_their_counts(faulty, connect):

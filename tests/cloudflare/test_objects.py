@@ -16,6 +16,7 @@ from tests.support.cloudflare import TOKEN, Workerd
 from tests.support.processes import free_port, wait_until
 from tidegate import ConcurrencyLimiter, ConfigError, Limiter, LoginGuard, StoreError
 from tidegate import RateLimitExceeded as Exceeded
+from tidegate.stores import swap
 from tidegate.stores.clock import SystemClock
 from tidegate.testing import FakeClock
 from tidegate.testing.contract import StoreContract
@@ -77,6 +78,13 @@ def test_an_uncontended_hit_takes_one_trip(faulty, connect, hit):
     assert faulty.count("trips") == 5
 
 
+def test_processes_that_take_turns_need_two_trips_and_none_to_learn_the_time(faulty, connect):
+    limiters = [strict(connect(faulty.url), "100/year") for _ in range(4)]
+    assert all(limiter.hit("k") for limiter in limiters * 3)
+    # The very first takes one, unless this machine stalls until its guess of the time is too old.
+    assert faulty.count("trips") in (23, 24)
+
+
 def test_a_record_that_another_process_let_lapse_takes_one_trip(faulty, connect):
     clock = FakeClock()
     limiters = [strict(connect(faulty.url, clock=clock), "1/s") for _ in range(2)]
@@ -103,8 +111,9 @@ def test_the_objects_clock_applies_whatever_the_hosts_say(workerd, connect, monk
     limiters = [strict(connect(workerd.url), "5/hour") for _ in range(2)]
     passed = 0
     for turn in range(10):
-        host_time = time.time_ns() + turn % 2 * 7200 * 10**9
+        host_time = time.time_ns() + (7200 if turn % 2 else -7200) * 10**9
         monkeypatch.setattr(SystemClock, "time_ns", staticmethod(lambda at=host_time: at))
+        monkeypatch.setattr(swap, "time_ns", lambda at=host_time: at)
         passed += bool(limiters[turn % 2].hit("k"))
     assert passed == 5
 
@@ -239,5 +248,5 @@ def test_prefixes_keep_apps_apart_and_stand_in_for_clearing(workerd, connect, pr
     store = connect(workerd.url)
     assert strict(store).hit("k", 5)
     assert strict(f"{workerd.url}{prefix}-other").hit("k", 5)
-    with pytest.raises(ConfigError, match=r"new \?prefix="):
+    with pytest.raises(ConfigError, match=r"cannot list its Durable Objects.*new \?prefix="):
         store.clear()

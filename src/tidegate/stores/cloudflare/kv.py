@@ -11,7 +11,8 @@ import re
 from base64 import b64decode
 from collections import OrderedDict
 from collections.abc import Iterable
-from time import monotonic_ns
+from functools import partial
+from time import monotonic, monotonic_ns
 from typing import Any, TypeVar, cast
 
 from tidegate.algorithms.admission import Terms
@@ -58,12 +59,14 @@ class _Tallies(ForkSafe):
 
 class KVStore(CloudflareStore):
     exact = False
+    why_not_cleared = "each running process would write its own counts again"
     # Most calls need no trip, and so say nothing to the breaker. Only the reads go through it.
     several_servers = True
 
     def __init__(self, url: str, *, clock: Clock | None, timeout: float | None) -> None:
         super().__init__(url, clock=clock, timeout=timeout)
-        self._link = Link(url, {"interval", "prefix"}, self.timeout)
+        new_link = partial(Link, url, {"interval", "prefix"}, self.timeout)
+        self._link = new_link()
         self.location = self._link.location
         self._prefix = name_prefix(self._link.options)
         interval = self._link.options.get("interval", "1")
@@ -72,7 +75,7 @@ class KVStore(CloudflareStore):
         self._interval = int(interval) * SECOND
         self._worker_lead = 0
         self._tallies = _Tallies()
-        self._publisher = Publisher(self._link, int(interval), self._now)
+        self._publisher = Publisher(new_link(), int(interval), self._now)
         lanes: dict[str, Any] = {"width": LANES, "patience": self.timeout, "one_key": True}
         self._threads = ThreadBatcher(self._read, **lanes)
         self._tasks = TaskBatcher(self._aread, **lanes)
@@ -93,17 +96,23 @@ class KVStore(CloudflareStore):
         for key, tally in zip(operation.keys, tallies, strict=True):
             if self._is_stale(tally):
                 self.breaker.call(self._threads.run, _Refresh(key, tally))
-        return self._apply(operation, tallies)
+        result = self._apply(operation, tallies)
+        if self._publisher.urgent:
+            self._publisher.flush(monotonic())
+        return result
 
     async def aexchange(self, operation: Operation[T]) -> T:
         tallies = self._tallies_for(operation)
         for key, tally in zip(operation.keys, tallies, strict=True):
             if self._is_stale(tally):
                 await self.breaker.acall(self._tasks.run, _Refresh(key, tally))
-        return self._apply(operation, tallies)
+        result = self._apply(operation, tallies)
+        if self._publisher.urgent:
+            await asyncio.to_thread(self._publisher.flush, monotonic())
+        return result
 
     def close(self) -> None:
-        self._publisher.flush()
+        self._publisher.close()
         self._link.close()
 
     async def aclose(self) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from tidegate.algorithms.record import expiry
 from tidegate.errors import StoreError
+from tidegate.stores.cloudflare import termination
 from tidegate.stores.cloudflare.link import Link
 from tidegate.stores.cloudflare.shares import Tally
 from tidegate.stores.cloudflare.swaps import understanding
@@ -18,39 +19,60 @@ from tidegate.stores.forks import ForkSafe
 _SHARES_A_TRIP = 100
 _LAST_ATTEMPTS = 3
 _WRITE_GAP = 1.0
+# A process that lives longer than this after SIGTERM is taken to be carrying on.
+_LONGEST_SHUTDOWN = 30.0
 
 
 class Publisher(ForkSafe):
-    """A share is a running total, so a write that is refused, lost or repeated does no harm."""
+    """A share is a running total, so a write that is refused, lost or repeated does no harm.
+
+    A signal handler may write a round. So `link` is not shared, and a round takes no other lock.
+    """
 
     def __init__(self, link: Link, interval: float, now: Callable[[], int]) -> None:
         self._link = link
         self._interval = interval
         self._now = now
-        self._last_round = float("-inf")
+        self._last_round = self._written_until = float("-inf")
         self._failing = False
         self.after_fork()
         super().__init__()
+        termination.listen(self)
 
     def after_fork(self) -> None:
         self.unsent: set[Tally] = set()
         self._thread: threading.Thread | None = None
-        self._round = threading.Lock()
+        self._round = threading.RLock()
+        self._ending_until = float("-inf")
+
+    @property
+    def urgent(self) -> bool:
+        """Whether the process may end at any moment, so that a charge should wait for `flush`."""
+        return time.monotonic() < self._ending_until and not self._failing
+
+    def before_termination(self) -> None:
+        self._ending_until = time.monotonic() + _LONGEST_SHUTDOWN
+        self.flush(time.monotonic())
 
     def note(self, tally: Tally) -> None:
         """Have `tally`'s share written soon."""
         with self.lock:
             self.unsent.add(tally)
             if self._thread is None:
+                termination.listen(self)
                 # Not a daemon: the interpreter waits for the last counts before it exits.
                 self._thread = threading.Thread(target=self._work, name="tidegate-kv", daemon=False)
                 self._thread.start()
 
-    def flush(self) -> None:
-        """Write what is unsent, giving up after a few attempts."""
+    def flush(self, asked: float) -> None:
+        """Write what was noted before the time `asked`, giving up after a few attempts."""
         for _ in range(_LAST_ATTEMPTS):
-            if self.unsent:
-                self._write_round()
+            if self._write_round(asked):
+                return
+
+    def close(self) -> None:
+        self.flush(time.monotonic())
+        self._link.close()
 
     def _work(self) -> None:
         while True:
@@ -58,20 +80,23 @@ class Publisher(ForkSafe):
                 if (wait := self._last_round + self._interval - time.monotonic()) > 0:
                     time.sleep(min(wait, _WRITE_GAP))
                 else:
-                    self._write_round()
+                    self._write_round(time.monotonic())
             exiting = not threading.main_thread().is_alive()
             if exiting:
-                self.flush()
+                self.flush(time.monotonic())
             with self.lock:
                 if exiting or not self.unsent:
                     self._thread = None
                     return
 
-    def _write_round(self) -> None:
+    def _write_round(self, asked: float) -> bool:
+        """Return whether all that was noted before `asked` has now been written."""
         with self._round:
+            if not self.unsent or asked < self._written_until:
+                return True
             time.sleep(max(self._last_round + _WRITE_GAP - time.monotonic(), 0))
-            with self.lock:
-                due = list(self.unsent)
+            started = time.monotonic()
+            due = list(self.unsent)
             problem = ""
             try:
                 for start in range(0, len(due), _SHARES_A_TRIP):
@@ -80,9 +105,12 @@ class Publisher(ForkSafe):
             except StoreError as error:
                 problem = str(error)
             self._last_round = time.monotonic()
-            if problem and not self._failing:
-                log.warning("%s lacks counts, to be sent again: %s", self._link.location, problem)
-            self._failing = bool(problem)
+            if not problem:
+                self._written_until = started
+            was_failing, self._failing = self._failing, bool(problem)
+        if problem and not was_failing:
+            log.warning("%s lacks counts, to be sent again: %s", self._link.location, problem)
+        return not problem
 
     def _write(self, tallies: list[Tally]) -> bool:
         now = self._now()
@@ -96,8 +124,11 @@ class Publisher(ForkSafe):
             for tally, own in sent.items()
         ]
         answer = self._link.post("/v1/kv/write", {"shares": shares})
-        with understanding(), self.lock:
+        with understanding():
             for (tally, own), written in zip(sent.items(), answer["written"], strict=True):
-                if tally.own == own and (written or 0 < expiry(own) <= now):
+                if written or 0 < expiry(own) <= now:
+                    # In this order, a charge made meanwhile is never dropped.
                     self.unsent.discard(tally)
+                    if tally.own != own:
+                        self.unsent.add(tally)
             return all(answer["written"])

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from base64 import b64decode, b64encode
 from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tidegate.algorithms.operations import Operation
 from tidegate.algorithms.record import expiry
@@ -37,16 +37,19 @@ class _Version(NamedTuple):
 
 class CloudflareStore(NetworkStore):
     default_timeout = 2.0
+    why_not_cleared: ClassVar[str]
 
     def erase(self) -> None:
         raise ConfigError(
-            f"{self.location} cannot be cleared; its records expire by themselves, "
-            "and a new ?prefix= in the store's URL starts afresh"
+            f"{self.location} cannot be cleared, because {self.why_not_cleared}; its records "
+            "expire by themselves, and a new ?prefix= in the store's URL starts afresh"
         )
 
 
 class ObjectStore(CloudflareStore):
     """One Durable Object for each record. Subclasses carry the messages."""
+
+    why_not_cleared = "a Worker cannot list its Durable Objects"
 
     def __init__(
         self, url: str, options: Mapping[str, str], *, clock: Clock | None, timeout: float | None
@@ -61,6 +64,7 @@ class ObjectStore(CloudflareStore):
             patience=self.timeout,
             width=LANES,
             one_key=True,
+            checks_time=True,
         )
 
     @abstractmethod

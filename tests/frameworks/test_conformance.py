@@ -154,6 +154,22 @@ def test_preflights_do_not_use_up_the_allowance(build):
         assert client.post().status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("extra", "body"),
+    [({}, b"{}"), ({"Cookie": "a=b"}, b""), ({"Authorization": "a"}, b""), ({"X-Key": "a"}, b"")],
+    ids=["body", "cookie", "authorization", "key"],
+)
+def test_a_request_dressed_as_a_preflight_gets_no_second_allowance(build, extra, body):
+    client = build(rules=[Rule("all", "1/minute"), Rule("plan", "9/minute", key=header("X-Key"))])
+    assert client.post().status_code == 200
+    assert client.statuses(1, "/", "OPTIONS", headers=PREFLIGHT | extra, content=body) == [429]
+
+
+def test_apps_with_different_bare_rates_count_apart(build):
+    assert build(rules="100/hour").statuses(5) == [200] * 5
+    assert build(rules="2/hour").statuses(3) == [200, 200, 429]
+
+
 @pytest.mark.parametrize(("policy", "statuses"), [("allow", [200, 200]), ("deny", [503, 503])])
 def test_store_outage(build, policy, statuses):
     rules = [Rule("api", "1/minute", on_outage=policy)]
@@ -328,12 +344,15 @@ class TestSettling:
             assert finish.wait(30)
             yield b"b"
 
-        client = limited({"concurrency": 1}, handler=lambda query: chunks(), **options)
+        answers = iter([chunks(), 200, 200])
+        client = limited({"concurrency": 1}, handler=lambda query: next(answers), **options)
         with ThreadPoolExecutor() as pool:
             first = pool.submit(client.get)
             assert streaming.wait(30)
             refused = client.get()
+            preflight = client.request("OPTIONS", "/", headers=PREFLIGHT)
             finish.set()
+        assert preflight.status_code == 429
         assert (refused.status_code, first.result().content) == (429, b"ab")
         assert client.get().status_code == 200
 

@@ -15,6 +15,7 @@ from django.urls import include, path
 from django.utils.decorators import method_decorator
 from django.views import View
 from django.views.decorators.csrf import csrf_exempt
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from tests.frameworks.layers import DJANGO_MIDDLEWARE, PEER, django_client
 from tidegate import ConfigError, Limiter, LoginGuard, Rule, client_ip, header
@@ -253,3 +254,14 @@ def test_a_requests_own_urlconf_has_its_own_counters(cleanup, monkeypatch):
     client = django_client(other.urlpatterns, cleanup, MIDDLEWARE=[f"{__name__}.by_host"])
     assert client.statuses(2, headers={"Host": "other"}) == client.statuses(2) == [200, 429]
     assert not any(Limiter(name, "1/minute").peek(PEER) for name in ("/", "other:/"))
+
+
+async def test_a_peer_that_uvicorn_took_from_another_header_is_not_believed(cleanup):
+    options = {"rules": "1/minute", "trusted_proxies": ["loopback"], "proxy_header": "X-Real-IP"}
+    site = django_client([], cleanup, True, TIDEGATE=options, MIDDLEWARE=[DJANGO_MIDDLEWARE])
+    site.app = ProxyHeadersMiddleware(site.app)
+    statuses = []
+    for forged in "192.0.2.1", "192.0.2.2":
+        headers = {"X-Real-IP": PEER, "X-Forwarded-For": forged}
+        statuses.append((await site.arequest("GET", "/", "127.0.0.1", headers=headers)).status_code)
+    assert statuses == [404, 429]

@@ -1,3 +1,4 @@
+import inspect
 import uuid
 from typing import Annotated
 
@@ -255,3 +256,27 @@ def test_openapi_covers_the_middlewares_rules(app):
         app.get(path)(index)
     paths = app.openapi()["paths"].values()
     assert ["429" in item["get"]["responses"] for item in paths] == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore:The `root_path` parameter")
+@pytest.mark.parametrize("placing", ["added", "wrapped"])
+def test_the_apps_own_root_path_is_no_way_around_a_rule(placing):
+    app, rules = FastAPI(root_path="/api"), [Rule("auth", "1/minute", path="/auth")]
+    app.get("/auth")(index)
+    if placing == "added":
+        app.add_middleware(RateLimitMiddleware, rules=rules)
+    else:
+        app = RateLimitMiddleware(CORSMiddleware(app), rules)
+    client = Client(app, asgi=True)
+    assert client.statuses(1, "/auth") + client.statuses(1, "/api/auth") == [200, 429]
+
+
+@pytest.mark.parametrize("spent", [0, 2])
+def test_limits_imported_after_the_app_has_started(app, client, spent):
+    app.middleware_stack = inspect.unwrap(FastAPI.build_middleware_stack)(app)
+    app.get("/", dependencies=[limit("2/minute")])(index)
+    Limiter("GET /", "2/minute").hit(PEER, spent)
+    answers = [client.get() for _ in range(3)]
+    assert [each.status_code for each in answers] == ([429] * 3 if spent else [200, 200, 429])
+    assert all(each.headers["Retry-After"] == "30" for each in answers if each.is_error)
+    assert answers[1].headers["RateLimit-Remaining"] == "0"

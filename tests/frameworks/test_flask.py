@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import itertools
 
@@ -197,4 +198,39 @@ def test_under_the_wsgi_middleware_a_limit_inherits_its_settings(app, client):
     answers = [client.get() for _ in range(2)]
     assert [each.status_code for each in answers] == [200, 429]
     assert [each.headers["X-RateLimit-Limit"] for each in answers] == ["1", "1"]
-    assert [found.name for found in find_limits(app)] == ["default", "shop:index"]
+    assert [found.name for found in find_limits(app)] == ["9/minute", "shop:index"]
+
+
+def test_exempting_a_view_frees_no_other_that_shares_a_decorator(app, client):
+    def requires(check):
+        return lambda view: lambda *args, **kwargs: check() or view(*args, **kwargs)
+
+    logged_in = requires(lambda: None)
+    RateLimit(app, rules="1/minute")
+    app.add_url_rule("/free", "free", exempt(logged_in(new_view())))
+    app.add_url_rule("/other", "other", logged_in(new_view()))
+    assert client.statuses(2, "/free") + client.statuses(2, "/other") == [200, 200, 200, 429]
+
+
+def test_an_app_with_no_limits_may_have_any_kind_of_view(app, client):
+    @dataclasses.dataclass
+    class Unhashable:
+        def __call__(self):
+            return ""
+
+    app.get("/")(functools.update_wrapper(Unhashable(), new_view()))
+    assert client.get().status_code == 200
+
+
+def test_an_interrupted_request_frees_its_slot(app):
+    class Timeout(BaseException):
+        pass
+
+    @app.get("/")
+    @limit(concurrency=1)
+    def index():
+        raise Timeout
+
+    for _ in range(2):
+        with pytest.raises(Timeout):
+            app.test_client().get("/")

@@ -138,5 +138,5 @@ def test_a_custom_refusal_keeps_the_headers(site, form):
     app.get()
     reply = app.get("/x")
     assert reply.status == (420 if form == "response" else 429)
-    assert reply.body == (b'{"slow": "default /x"}' if form == "json" else b"default /x")
+    assert reply.body == (b'{"slow": "1/minute /x"}' if form == "json" else b"1/minute /x")
     assert (reply.headers["retry-after"], reply.headers["ratelimit-limit"]) == ("60", "1")

@@ -18,7 +18,7 @@ from tidegate.web import settling
 from tidegate.web.drivers import ClientLeftError, Driver
 from tidegate.web.matching import Limit, Match
 from tidegate.web.request import Request, client_ip
-from tidegate.web.rules import Rule, custom_key
+from tidegate.web.rules import PREFLIGHT, Rule, custom_key
 
 _patience_of = itemgetter(3)
 _PLAIN_ANSWERS = (str, int, bool, type(None))
@@ -133,7 +133,8 @@ async def _ask(
             rules.append(rule)
             claims.append((limit.limiter.plan(rate), space + key, cost, patience))
         if limit.slots and cost:
-            caps.append((limit, limit.slots, space + key))
+            # A preflight uses up no slot for good, so it needs none of its own.
+            caps.append((limit, limit.slots, space.removesuffix(PREFLIGHT) + key))
     return rules, claims, caps
 
 
@@ -197,8 +198,6 @@ async def _take_slots(
             if patience:
                 queue.waiting.add(request)
             slot = await io.acquire(request, slots, key, patience / SECOND)
-            if slot is None:
-                continue
             taken.append(slot)
             if not slot:
                 return slot.decision

@@ -6,6 +6,7 @@ import asyncio
 import sys
 from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Unpack
 
 from tidegate.core.decision import Decision
@@ -28,6 +29,7 @@ _STARTS = {
     "websocket.accept": 101,
 }
 _BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
+_MOST_WRAPPERS = 32
 
 
 class RateLimitMiddleware:
@@ -36,6 +38,8 @@ class RateLimitMiddleware:
     def __init__(self, app: App, rules: Rules | None = None, **options: Unpack[Options]) -> None:
         self.app = app
         self.engine = Engine(rules, **options)
+        root_path = _own_root_path(app)
+        self._describe = partial(_under_root_path, root_path) if root_path else ASGIRequest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] not in ("http", "websocket"):
@@ -46,7 +50,7 @@ class RateLimitMiddleware:
             await self._inside_another(scope, request, receive, send)
             return
         inner = {**scope}
-        request = inner[KEY] = ASGIRequest(inner, receive)
+        request = inner[KEY] = self._describe(inner, receive)
         exchange = Exchange(request, send, scope, True)
         try:
             rest = self.engine.begin(request, None, AWAITING)
@@ -77,13 +81,28 @@ class RateLimitMiddleware:
         self, scope: Scope, request: ASGIRequest, receive: Receive, send: Send
     ) -> None:
         """Add a step to the outer middleware's request, and leave the rest to that one."""
-        here = ASGIRequest(scope)
+        here = self._describe(scope, receive)
         request.method, request.path = here.method, here.path
         refusal = await self.engine.acheck(request)
         if refusal is None:
             await self.app(scope, receive, send)
         else:
             await send_refusal(refusal, scope, receive, send)
+
+
+def _own_root_path(app: Any) -> str:
+    """FastAPI sets its root path only once it is called, which is too late for a wrapper."""
+    for _ in range(_MOST_WRAPPERS):
+        # Not by `root_path` alone, which in Quart is a directory.
+        if hasattr(app, "root_path_in_servers"):
+            return str(app.root_path or "")
+        app = getattr(app, "app", None)
+    return ""
+
+
+def _under_root_path(root_path: str, scope: Scope, receive: Receive) -> ASGIRequest:
+    scope["root_path"] = root_path
+    return ASGIRequest(scope, receive)
 
 
 class Exchange:

@@ -44,23 +44,11 @@ class Blocking:
 
     async def acquire(
         self, request: Request, slots: ConcurrencyLimiter, key: str, timeout: float
-    ) -> Slot | None:
+    ) -> Slot:
         return slots.acquire(key, timeout=timeout)
 
     async def release(self, slot: Slot) -> None:
         slot.release()
-
-
-class Rehearsing(Blocking):
-    """For requests of the past: nobody waits, and how long they were in flight is unknown."""
-
-    async def wait_turn(self, request: Request, decision: Decision) -> bool:
-        return True
-
-    async def acquire(
-        self, request: Request, slots: ConcurrencyLimiter, key: str, timeout: float
-    ) -> Slot | None:
-        return None
 
 
 class Awaiting:
@@ -81,7 +69,7 @@ class Awaiting:
 
     async def acquire(
         self, request: Request, slots: ConcurrencyLimiter, key: str, timeout: float
-    ) -> Slot | None:
+    ) -> Slot:
         acquiring = slots.aacquire(key, timeout=timeout)
         return await (_unless_left(request, acquiring) if timeout else acquiring)
 
@@ -92,7 +80,6 @@ class Awaiting:
 Driver = Blocking | Awaiting
 
 BLOCKING = Blocking()
-REHEARSING = Rehearsing()
 AWAITING = Awaiting()
 
 

@@ -16,7 +16,7 @@ from tidegate.core.outage import check_policy
 from tidegate.errors import ConfigError
 from tidegate.stores.base import Store
 from tidegate.web import admission
-from tidegate.web.drivers import AWAITING, BLOCKING, REHEARSING, ClientLeftError, Driver, run_now
+from tidegate.web.drivers import AWAITING, BLOCKING, ClientLeftError, Driver, run_now
 from tidegate.web.headers import HeaderWriter, Text, as_bytes, as_text, check_formats
 from tidegate.web.matching import (
     Limits,
@@ -33,8 +33,6 @@ from tidegate.web.proxies import Proxies
 from tidegate.web.refusals import PROBLEM, Refusal, refusal_for
 from tidegate.web.request import Request
 from tidegate.web.rules import NESTED, PREFLIGHT
-
-_UNSENT = Refusal(429, "refused in a rehearsal")
 
 
 class Options(TypedDict, total=False):
@@ -126,18 +124,6 @@ class Engine:
         rest = self.begin(request, limits, AWAITING)
         return None if rest is None else await rest
 
-    def rehearse(self, request: Request, status: int | None) -> bool:
-        """Decide and settle a past request, with no waiting and no concurrency caps.
-
-        Returns whether it is admitted. `request.decision` stays None if no rate was asked.
-        """
-        rest = self.begin(request, None, REHEARSING)
-        if rest is not None and run_now(rest):
-            return False
-        if request.unsettled:
-            run_now(admission.settle(REHEARSING, request, status))
-        return True
-
     def begin(
         self, request: Request, limits: Limits | None, io: Driver
     ) -> Coroutine[Any, Any, Refusal | None] | None:
@@ -162,9 +148,9 @@ class Engine:
         if node.listed:
             return self._forbid(request) if node.denied else None
         method = request.method
-        if method == "OPTIONS" and request.header("access-control-request-method"):
-            space += PREFLIGHT
         limits = limits or self.limits
+        if method == "OPTIONS" and _is_preflight(request, limits):
+            space += PREFLIGHT
         match = limits.everywhere or limits.match(method, request.path)
         if not match.plain or (io is AWAITING and match.first._backend.store.remote):
             return self._admit(io, request, match, space) if match.costs else None
@@ -248,8 +234,6 @@ class Engine:
     async def _refuse(
         self, io: Driver, request: Request, decision: Decision, *, quota: bool
     ) -> Refusal:
-        if io is REHEARSING:
-            return _UNSENT
         refusal = refusal_for(decision, quota=quota, problem=self._wants_problem(request))
         request.refusal = refusal
         if self._on_refusal and refusal.status == 429:
@@ -301,6 +285,16 @@ class RouteLimit:
 def default_engine() -> Engine:
     """Return the settings of a route's limit where no middleware runs."""
     return Engine()
+
+
+def _is_preflight(request: Request, limits: Limits) -> bool:
+    """Anyone can dress a request as a preflight, but a browser's has no body and no credential."""
+    return (
+        bool(request.header("access-control-request-method"))
+        and request.header("content-length") in (None, "", "0")
+        and not any(map(request.header, ("transfer-encoding", "authorization", "cookie")))
+        and not any(limit.header and limit.header(request) for limit in limits.all)
+    )
 
 
 def _refusal_headers(request: Request, writer: HeaderWriter[Text]) -> list[tuple[Text, Text]]:

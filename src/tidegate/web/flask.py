@@ -2,6 +2,7 @@
 
 Importing this module extends `Flask.full_dispatch_request`. That is what lets a limit hold when its
 decorator stands above `@app.route`, and what answers RateLimitExceeded with no extension.
+Flask's signals could do the same, but at a cost to every request of every app in the process.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ __all__ = ["RateLimit", "exempt", "find_limits", "limit"]
 T = TypeVar("T")
 
 _EXEMPT = "_tidegate_exempt"
+_UNDER_EXEMPT = "_tidegate_under_exempt"
 _ON_BLUEPRINT = "_tidegate_limits"
 _WRAPPED_BY = "_tidegate_wrapped_by"
 
@@ -43,7 +45,7 @@ _current_request: Callable[[], flask.Request] = cast(Any, flask.request)._get_cu
 
 _setting_up = ForkSafe()
 _registered: WeakSet[Callable[..., Any]] = WeakSet()
-"""The wrappers made by `limit` that some app's routes are known to reach."""
+"""The functions, such as the wrappers made by `limit`, that some app's routes reach."""
 
 
 class RateLimit:
@@ -92,8 +94,10 @@ def limit(rate: Rate = None, **options: Unpack[LimitOptions]) -> Callable[[T], T
 
 def exempt(target: T) -> T:
     """Free a view or a blueprint from app-wide rules, and a view from its blueprint's limits."""
-    for layer in layers(target):
-        setattr(layer, _EXEMPT, True)
+    setattr(target, _EXEMPT, True)
+    # If @app.route came first, the app holds one of these. Others may be helpers that views share.
+    for layer in layers(target)[1:]:
+        getattr(layer, "__dict__", {})[_UNDER_EXEMPT] = True
     return target
 
 
@@ -142,7 +146,7 @@ class _Limits:
     def read_routes(self, app: Flask) -> None:
         """Wrap the views that still lack one of their limits, and name them all."""
         for view in app.view_functions.values():
-            _registered.update(layer for layer in layers(view) if hasattr(layer, "__wrapped__"))
+            _registered.update(filter(inspect.isfunction, layers(view)))
         names = Names()
         for endpoint, view in list(app.view_functions.items()):
             view_class = getattr(view, "view_class", None)
@@ -169,7 +173,7 @@ class _Limits:
 
 
 def _is_exempt(target: object) -> bool:
-    return any(hasattr(layer, _EXEMPT) for layer in layers(target))
+    return hasattr(target, _UNDER_EXEMPT) or any(hasattr(each, _EXEMPT) for each in layers(target))
 
 
 def _limits_of(app: Flask) -> _Limits:

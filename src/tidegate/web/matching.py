@@ -17,7 +17,7 @@ Rules = str | Rule | Iterable[str | Rule]
 
 _REMEMBERED_PATHS = 4096
 _LONGEST_REMEMBERED = 256
-_STRICTEST_FIRST = ("raise", "deny", "local", "allow")
+_LONGEST_BARE_NAME = 100
 
 
 class Limit:
@@ -25,7 +25,7 @@ class Limit:
 
     def __init__(self, rule: Rule, store: str | Store | None, on_outage: str) -> None:
         self.rule = rule
-        self.on_outage = on_outage = rule.on_outage or on_outage
+        on_outage = rule.on_outage or on_outage
         self.limiter = self.slots = None
         try:
             if rule.rate is not None:
@@ -93,7 +93,7 @@ class Limits:
         self.names = frozenset(rule.name for rule in rules)
         # The first claim's outage policy applies to them all.
         self._ranked = sorted(
-            self.all, key=lambda limit: (limit.rule.shadow, _STRICTEST_FIRST.index(limit.on_outage))
+            self.all, key=lambda limit: limit.limiter._plan.outage_rank if limit.limiter else ()
         )
         self._tree: PathTree[int] = PathTree()
         for rank, limit in enumerate(self._ranked):
@@ -137,7 +137,7 @@ class Limits:
 
 
 def as_rules(rules: Rules | None) -> tuple[Rule, ...]:
-    """Bare rates make one rule named "default", which counts by address."""
+    """Bare rates make one rule, which counts by address."""
     if rules is None:
         return ()
     listed = [rules] if isinstance(rules, str) or not isinstance(rules, Iterable) else list(rules)
@@ -148,7 +148,10 @@ def as_rules(rules: Rules | None) -> tuple[Rule, ...]:
             )
     found = [each for each in listed if isinstance(each, Rule)]
     if rates := [each for each in listed if isinstance(each, str)]:
-        found.insert(0, Rule("default", "; ".join(rates)))
+        # Under one fixed name, a generous app would use up the allowance of a strict one.
+        rate = "; ".join(rates)
+        name = "".join(filter(str.isprintable, rate)).strip()[:_LONGEST_BARE_NAME]
+        found.insert(0, Rule(name or repr(rate), rate))
     names = set()
     for rule in found:
         if rule.name in names:

@@ -59,7 +59,7 @@ class _Limited(Declared):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = (Request if scope["type"] == "http" else WebSocket)(scope, receive, send)
-        request = request_of(scope)
+        request = scope.get(KEY) or catch_up(scope)
         request.native = connection
         refusal = await step_for(self, None, scope).acheck(request)
         if refusal is None:
@@ -193,7 +193,10 @@ async def _handle_refusal(connection: HTTPConnection, error: RateLimitExceeded) 
         request.native = connection
         engine = request.engine = request.engine or default_engine()
         refusal = await engine.arefuse(request, error.decision)
-    return await answer(connection, refusal)
+    response = await answer(connection, refusal)
+    if response and KEY not in connection.scope:
+        response.headers.update(dict(default_engine().text_headers(request)))
+    return response
 
 
 class _Responder:
@@ -217,6 +220,17 @@ class _Responder:
             if request.held or request.unsettled or request.inbox:
                 await exchange.close()
             del scope[KEY]
+
+
+def catch_up(scope: Scope) -> ASGIRequest:
+    """Equip an app that had built its middleware by the time that this module was imported."""
+    handlers, _ = scope.get("starlette.exception_handlers", ({}, {}))
+    handlers.setdefault(RateLimitExceeded, _handle_refusal)
+    app: Any = scope.get("app")
+    stack = getattr(app, "middleware_stack", None)
+    if stack is not None and not isinstance(stack, _Responder):
+        app.middleware_stack = _Responder(stack)
+    return ASGIRequest(scope)
 
 
 def extend(app_class: type[Starlette]) -> None:

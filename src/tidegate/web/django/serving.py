@@ -27,8 +27,12 @@ _STATUSES = {Http404: 404, PermissionDenied: 403, BadRequest: 400, SuspiciousOpe
 class DjangoRequest(WSGIRequest):
     """Django presents a request as an environ under ASGI too."""
 
+    def peer_is_in_chain(self) -> bool:
+        chain = "" if "wsgi.input" in self.environ else self.header("x-forwarded-for") or ""
+        return bool(self.peer) and self.peer in chain
+
     def peer_was_rewritten(self) -> bool:
-        return self.environ.get("REMOTE_PORT") == 0 and "HTTP_X_FORWARDED_FOR" in self.environ
+        return self.peer_is_in_chain() and self.environ.get("REMOTE_PORT") == 0
 
 
 def enter(native: Any) -> tuple[Request, bool]:

@@ -15,7 +15,7 @@ from tidegate.errors import ConfigError, RateLimitExceeded
 from tidegate.web.drivers import AWAITING
 from tidegate.web.request import KEY, ASGIRequest, request_of
 from tidegate.web.routes import Declared, LimitOptions, Rate
-from tidegate.web.starlette import POLICY_VIOLATION, step_for
+from tidegate.web.starlette import POLICY_VIOLATION, catch_up, step_for
 
 _SOLVED = "tidegate.solved"
 
@@ -32,7 +32,7 @@ def limit(rate: Rate | params.Depends = None, **options: Unpack[LimitOptions]) -
         scope = connection.scope
         if solved:
             scope[_SOLVED] = solved
-        request = scope.get(KEY) or request_of(scope)
+        request = scope.get(KEY) or catch_up(scope)
         request.native = connection
         rest = step_for(declared, scope.get("endpoint"), scope).begin(request, AWAITING)
         refusal = None if rest is None else await rest

@@ -572,3 +572,44 @@ def test_agrees_with_a_model(events):
         expected = model.login(clock.time(), user, address, right)
         assert guard.status(user, address).retry_after == expected
         assert login(guard, user, address, right) == expected
+
+
+@seeded
+@given(st.lists(st.tuples(st.sampled_from("ffffsxbr"), st.integers(0, 4), st.integers(-1, 6))))
+def test_remembered_lockouts_change_no_answer(events):
+    clock = FakeClock(idle=None)
+    layers = {"failures": "2/3min", "per_account": "4/10min", "per_address": "5/hour"}
+    guards = [
+        LoginGuard("login", block="2min", remember="4min", store=store, **layers)
+        for store in (open_store("memory://", clock=clock) for _ in range(2))
+    ]
+
+    def answer(guard, action, address):
+        if action == "b":
+            return guard.block("alice", "90s")
+        if action == "r":
+            return guard.reset("alice", address)
+        if action != "x":
+            return login(guard, address=address, right=action == "s")
+        with suppress(RateLimitExceeded):
+            guard.attempt("alice", address).begin()  # and its worker is killed
+        return None
+
+    for action, number, steps in events:
+        clock.advance(steps * 15)
+        for each in (action, "f"):
+            guards[1]._lockouts.clear()
+            first, second = (answer(guard, each, stranger(number)) for guard in guards)
+            assert first == second
+
+
+def test_a_remembered_lockout_does_not_outlast_what_time_changes(store, clock):
+    guard = LoginGuard("login", per_account="2/hour", remember="1min", store=store)
+    login(guard, right=True)
+    fail(guard, 1, address=CAFE)
+    guard.attempt("alice", CAFE).begin()
+    guard.block("alice", "2min")
+    clock.advance(59.5)
+    assert login(guard) == login(guard, address=stranger(1)) == 60.5
+    clock.advance(0.5)
+    assert login(guard) == login(guard, address=stranger(1)) == HOUR - 60

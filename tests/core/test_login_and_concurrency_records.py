@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tidegate import ConcurrencyLimiter, LoginGuard, RateLimitExceeded, open_store
-from tidegate.algorithms.operations import Operation
+from tidegate.algorithms.operations import Operation, Read
 from tidegate.testing import FakeClock
 
 NOW = 1_800_000_005
@@ -169,6 +169,15 @@ def test_a_damaged_time_holds_no_slot_for_years(token):
     store.clock.advance(30)
     with limiter.slot("k", limit=1):
         assert limiter.in_use("k") == 1
+
+
+def test_a_long_ledger_of_leases_heals_too():
+    limiter = ConcurrencyLimiter("jobs", 100, store=store_holding(leases=b""))
+    slots = [limiter.acquire("k") for _ in range(100)]
+    record = limiter.store.run(Read(("jobs", "k")))[0]
+    assert limiter.in_use("k") == len(slots)
+    for damaged in (record[:-1], years_later(record, record[-8:])):
+        assert ConcurrencyLimiter("jobs", 1, store=store_holding(leases=damaged)).acquire("k")
 
 
 @pytest.mark.parametrize("token", [b"token002", b"token003"])

@@ -60,7 +60,7 @@ def reserve(policy: Policy, tag: bytes, token: bytes, slots: Slots, now: int) ->
     """Hold a place in the pair's and the account's tallies, or in neither."""
     pair = Tally(_pair(tag), slots, now, policy.pair)
     account = Tally(_ACCOUNT, slots, now, policy.account)
-    remembered = bool(policy.remember) and tag in _remembered(slots, now)
+    remembered = bool(policy.remember) and _is_remembered(tag, slots, now)
     refusal = max(_refusal(PAIR, pair, now), _account_refusal(account, remembered, now))
     if not refusal.wait:
         pair.reserve(token, now)
@@ -105,7 +105,7 @@ def inspect(tag: bytes | None, slots: Slots, now: int) -> Standing:
     """Say how a user stands at one address, or at the worst of them if `tag` is None."""
     pairs = [Tally(family, slots, now) for family in _pairs(tag, slots)]
     account = Tally(_ACCOUNT, slots, now)
-    remembered = tag is not None and tag in _remembered(slots, now)
+    remembered = tag is not None and _is_remembered(tag, slots, now)
     refusals = [_refusal(PAIR, pair, now) for pair in pairs]
     return Standing(
         max([_account_refusal(account, remembered, now), *refusals]),
@@ -155,6 +155,19 @@ def inspect_address(rates: Rates | None, slots: Slots, now: int) -> Standing:
     return Standing(_refusal(ADDRESS, tally, now), False, now, ledger.count(tally.failed))
 
 
+def has_tally(record: bytes) -> bool:
+    return _ACCOUNT in record or _PAIR in record
+
+
+def mentions(record: bytes, tag: bytes) -> bool:
+    """Return whether a user's record may hold a tally for this address, or remember it."""
+    return tag.hex().encode() in record or tag in record
+
+
+def any_in_flight(tag: bytes, slots: Slots, now: int) -> bool:
+    return any(Tally(family, slots, now).flying for family in (_pair(tag), _ACCOUNT))
+
+
 def _pair(tag: bytes) -> bytes:
     return _PAIR + tag.hex().encode()
 
@@ -182,7 +195,11 @@ def _cancel(family: bytes, token: bytes, slots: Slots, now: int) -> None:
 
 
 def _remembered(slots: Slots, now: int) -> bytes:
-    return ledger.after(ledger.read(slots, _REMEMBERED), now) if _REMEMBERED in slots else b""
+    return ledger.after(ledger.read(slots, _REMEMBERED), now)
+
+
+def _is_remembered(tag: bytes, slots: Slots, now: int) -> bool:
+    return _REMEMBERED in slots and tag in _remembered(slots, now)
 
 
 def _refusal(layer: str, tally: Tally, now: int) -> Refusal:

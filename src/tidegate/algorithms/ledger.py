@@ -15,6 +15,7 @@ TOKEN_SIZE = 8
 _ENTRY = Struct(f"<Q{TOKEN_SIZE}s")
 ENTRY_SIZE = _ENTRY.size
 entry = _ENTRY.pack
+_LONGEST_SCANNED = 64 * ENTRY_SIZE
 
 
 def count(ledger: bytes) -> int:
@@ -37,13 +38,18 @@ def sound(ledger: bytes, latest: int) -> bytes:
     """Return a stored ledger, or heal it to nothing if it is cut short or runs past `latest`."""
     if not ledger or len(ledger) % ENTRY_SIZE:
         return b""
-    return ledger if max(times(ledger)) <= latest else b""
+    last = _ENTRY.unpack(ledger)[0] if len(ledger) == ENTRY_SIZE else max(times(ledger))
+    return ledger if last <= latest else b""
 
 
 def read(slots: Slots, family: bytes) -> bytes:
     """Return the ledger in a mark that expires with its latest entry."""
     expires, body = read_mark(slots, family)
-    return sound(body, expires)
+    if len(body) <= _LONGEST_SCANNED:
+        return sound(body, expires)
+    # Scanning thousands of leases would cost more than the rest of the call.
+    ends = body[:ENTRY_SIZE] + body[-ENTRY_SIZE:]
+    return body if not len(body) % ENTRY_SIZE and sound(ends, expires) else b""
 
 
 def after(ledger: bytes, time: int) -> bytes:

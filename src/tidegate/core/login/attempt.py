@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tidegate.algorithms import guesses
 from tidegate.algorithms.guesses import ACCOUNT, PAIR, USER, Policy, Refusal, Standing
 from tidegate.algorithms.ledger import TOKEN_SIZE
+from tidegate.algorithms.lockouts import AddressCheck, Lockouts, Reservation
 from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Edit, Key
 from tidegate.algorithms.record import Slots
@@ -43,6 +44,7 @@ class Attempt:
 
     __slots__ = (
         "_gauges",
+        "_lockouts",
         "_mode",
         "_on_outage",
         "_open",
@@ -55,12 +57,15 @@ class Attempt:
         "_who",
     )
 
-    def __init__(self, policy: Policy, gauges: dict[str, Gauge], who: Identity) -> None:
+    def __init__(
+        self, policy: Policy, gauges: dict[str, Gauge], lockouts: Lockouts, who: Identity
+    ) -> None:
         backend = gauges[PAIR].backend
         self._store = backend.store
         self._on_outage = backend.on_outage
         self._policy = policy
         self._gauges = gauges
+        self._lockouts = lockouts
         self._who = who
         self._token = b""
         self._places: list[_Place] = []
@@ -118,8 +123,9 @@ class Attempt:
                 self._end_later(Edit(key, cancel), mode)
             raise
         if refusal.wait:
-            self._outcome = "cancelled"
-            yield from self._end_all()
+            if self._places:
+                self._outcome = "cancelled"
+                yield from self._end_all()
             decision = self._decision(refusal)
             announce(decision)
             raise RateLimitExceeded(decision)
@@ -131,9 +137,8 @@ class Attempt:
         policy, token = self._policy, self._token
         user, address, tag, public = self._who
         cancel = partial(guesses.cancel, tag, token)
-        standing, mode = yield from self._ask(
-            user, partial(guesses.reserve, policy, tag, token), cancel
-        )
+        ask: Edit[Standing] = Reservation(user, policy, tag, token, self._lockouts)
+        standing, mode = yield from self._ask(ask, cancel)
         refusal, remembered = standing[:2]
         self._used = standing.failures
         if not refusal.wait:
@@ -145,21 +150,19 @@ class Attempt:
         cancel = partial(guesses.cancel_address, token)
         if refusal.wait:
             # Refused already, but the wait that is told must also satisfy the address layer.
-            change = partial(guesses.inspect_address, policy.address)
+            ask = AddressCheck(address, policy.address)
         else:
-            change = partial(guesses.reserve_address, policy, token)
-        standing, mode = yield from self._ask(address, change, cancel)
+            ask = Edit(address, partial(guesses.reserve_address, policy, token))
+        standing, mode = yield from self._ask(ask, cancel)
         refusal = max(refusal, standing.refusal)
         if not refusal.wait:
             fail = partial(guesses.fail_address, policy, token)
             self._places.append(_Place(address, fail, cancel, mode))
         return refusal
 
-    def _ask(
-        self, key: Key, change: Callable[[Slots, int], Standing], cancel: _Change
-    ) -> Steps[tuple[Standing, Mode]]:
-        store, undo = self._store, Edit(key, cancel)
-        standing, mode = yield from hold(store, self._on_outage, Edit(key, change), undo)
+    def _ask(self, ask: Edit[Standing], cancel: _Change) -> Steps[tuple[Standing, Mode]]:
+        store, undo = self._store, Edit(ask.keys[0], cancel)
+        standing, mode = yield from hold(store, self._on_outage, ask, undo)
         self._mode |= mode
         if mode & DEGRADED:
             disown(store, undo)

@@ -8,6 +8,7 @@ from functools import partial
 from tidegate.algorithms import guesses
 from tidegate.algorithms.guesses import ACCOUNT, ADDRESS, PAIR, Policy
 from tidegate.algorithms.ledger import TOKEN_SIZE
+from tidegate.algorithms.lockouts import Lockouts
 from tidegate.algorithms.operations import Edit, Forget, Key
 from tidegate.algorithms.tally import NO_RATES, Rates
 from tidegate.core.addresses import DEFAULT_IPV6_PREFIX, UNKNOWN, address_key, check_ipv6_prefix
@@ -54,6 +55,7 @@ class LoginGuard:
         self._ipv6_prefix = check_ipv6_prefix(ipv6_prefix)
         self._backend = exact_backend("LoginGuard", store, on_outage)
         self._gauges: dict[str, Gauge] = {}
+        self._lockouts: Lockouts = {}
         self._policy = Policy(
             self._layer(PAIR, "failures", failures),
             NO_RATES if per_account is None else self._layer(ACCOUNT, "per_account", per_account),
@@ -72,7 +74,8 @@ class LoginGuard:
 
     def attempt(self, username: str, address: str | None) -> Attempt:
         """Return one login, for `with` or `async with` around the password check."""
-        return Attempt(self._policy, self._gauges, self._identify(username, address))
+        who = self._identify(username, address)
+        return Attempt(self._policy, self._gauges, self._lockouts, who)
 
     def status(self, username: str, address: str | None = None) -> LoginStatus:
         """Say whether the user is refused at `address`, or at any address, and why."""

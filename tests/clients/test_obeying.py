@@ -231,3 +231,15 @@ def test_credentials_reach_no_store_log_or_error(
     visible = repr([store._shelf.tables, keys, logged, raised.value, str(raised.value)])
     assert "hunter2" not in visible
     assert "dXNlcjpodW50ZXIy" not in visible
+
+
+def test_only_a_long_pause_is_logged(one_client, provider, caplog):
+    provider.script = [(429, {"Retry-After": "29"}), (429, {"Retry-After": "600"})]
+    assert one_client()(provider.url + "?api_key=hunter22") == 200
+    warnings = [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
+    assert warnings == [f"calls to {provider.host} pause for 600 seconds"]
+
+
+def test_an_endless_max_wait_is_no_limit(one_client, provider):
+    provider.script = [REFUSAL]
+    assert one_client(max_wait=float("inf"))(provider.url) == 200

@@ -361,3 +361,21 @@ def test_a_missing_library_names_its_extra(extra, missing):
     code = f"import sys; sys.modules[{missing!r}] = None; import tidegate.clients.{extra}"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert f"tidegate[{extra}]" in result.stderr
+
+
+@pytest.mark.parametrize("sync", [True, False])
+async def test_httpx_keeps_the_proxies_of_the_environment(
+    provider, other_provider, monkeypatch, sync
+):
+    monkeypatch.setenv("http_proxy", other_provider.url)
+    for exempt in ("", "127.0.0.1"):
+        monkeypatch.setenv("no_proxy", exempt)
+        if sync:
+            with httpx.Client(transport=PacedTransport("1/s")) as client:
+                client.get(provider.url)
+        else:
+            async with httpx.AsyncClient(transport=AsyncPacedTransport("1/s")) as client:
+                await client.get(provider.url)
+    (proxied,), (direct,) = other_provider.arrivals, provider.arrivals
+    assert (proxied.path, direct.path) == (provider.url, "/")
+    assert direct.time - proxied.time >= 1

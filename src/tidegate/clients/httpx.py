@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Self, Unpack
+from collections.abc import Callable
+from typing import Any, Self, Unpack
 
 from tidegate.clients.fields import Fields
 from tidegate.core.limiter import Limiter
@@ -34,6 +35,15 @@ class _HttpxPacer(Pacer[httpx.Request, httpx.Response]):
         await response.aclose()
 
 
+def _routes(client: Any) -> tuple[Callable[[httpx.URL], Any], list[Any]]:
+    """Return a plain client's choice of transport for a URL, and all that it chooses from.
+
+    A client that is given a transport ignores the environment's proxies. httpx has no public way
+    to apply them, and a copy of its rules for NO_PROXY would drift.
+    """
+    return client._transport_for_url, [client._transport, *filter(None, client._mounts.values())]
+
+
 class PacedTransport(httpx.BaseTransport):
     """Paces an `httpx.Client`. `transport` sends the requests, and holds TLS and proxy settings."""
 
@@ -47,17 +57,23 @@ class PacedTransport(httpx.BaseTransport):
         if not isinstance(transport, httpx.BaseTransport | None):
             raise ConfigError("transport must be a sync transport, such as httpx.HTTPTransport()")
         self._pacer = _HttpxPacer(rate, **options)
-        self._transport = transport or httpx.HTTPTransport()
+        self._route: Callable[[httpx.URL], httpx.BaseTransport]
+        self._transports: list[httpx.BaseTransport]
+        self._route, self._transports = (
+            _routes(httpx.Client()) if transport is None else (lambda _: transport, [transport])
+        )
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        return self._pacer.send(request, self._transport.handle_request)
+        return self._pacer.send(request, self._route(request.url).handle_request)
 
     def __enter__(self) -> Self:
-        self._transport.__enter__()
+        for transport in self._transports:
+            transport.__enter__()
         return self
 
     def close(self) -> None:
-        self._transport.close()
+        for transport in self._transports:
+            transport.close()
 
 
 class AsyncPacedTransport(httpx.AsyncBaseTransport):
@@ -73,14 +89,22 @@ class AsyncPacedTransport(httpx.AsyncBaseTransport):
         if not isinstance(transport, httpx.AsyncBaseTransport | None):
             raise ConfigError("transport must be an async one, such as httpx.AsyncHTTPTransport()")
         self._pacer = _HttpxPacer(rate, **options)
-        self._transport = transport or httpx.AsyncHTTPTransport()
+        self._route: Callable[[httpx.URL], httpx.AsyncBaseTransport]
+        self._transports: list[httpx.AsyncBaseTransport]
+        self._route, self._transports = (
+            _routes(httpx.AsyncClient())
+            if transport is None
+            else (lambda _: transport, [transport])
+        )
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        return await self._pacer.asend(request, self._transport.handle_async_request)
+        return await self._pacer.asend(request, self._route(request.url).handle_async_request)
 
     async def __aenter__(self) -> Self:
-        await self._transport.__aenter__()
+        for transport in self._transports:
+            await transport.__aenter__()
         return self
 
     async def aclose(self) -> None:
-        await self._transport.aclose()
+        for transport in self._transports:
+            await transport.aclose()

@@ -14,13 +14,12 @@ from tidegate.clients.fields import Fields, NameMatcher, Text, as_text
 _in_header = NameMatcher(
     r"authorization|.*(?:api-?key|(?:api|auth|access|private)-token|subscription-key)"
 )
-_IN_QUERY = re.compile(r"(?:^|&)(?:api[-_]?key|(?:api|auth|access)_?token|appid)=([^&]*)", re.I)
+_IN_QUERY = re.compile(r"&(?:api[-_]?key|(?:api|auth|access)_?token|appid)=([^&]*)", re.I)
 _SIGNER = re.compile(
     r'[ ,](?:credential|oauth_consumer_key|oauth_token|username|keyid)="?([^",/ ]+)', re.I
 )
 
 
-@lru_cache(maxsize=1024)
 def host_of(authority: Text) -> str:
     """Return one spelling of `host:port`, whichever library it came from."""
     return as_text(authority).lower().removesuffix(":443").removesuffix(":80").removesuffix(".")
@@ -34,9 +33,16 @@ def credentials_in(fields: Fields, query: Text) -> list[str]:
             text = as_text(value)
             # A signature is new each time, so a signed request is known by its signer.
             found += ("," in text and _SIGNER.findall(text)) or [text.rpartition(" ")[2]]
-    if query:
-        found += map(unquote, _IN_QUERY.findall(as_text(query)))
+    if query and (escaped := _IN_QUERY.findall("&" + as_text(query))):
+        found += map(unquote, escaped)
     return found
+
+
+@lru_cache(maxsize=256)
+def caller_of(authority: Text, *secrets: str) -> tuple[str, str]:
+    """Return the host, and a concealed name for whoever calls it with these credentials."""
+    host = host_of(authority)
+    return host, conceal("\n".join([host, *sorted(secrets)])) if secrets else host
 
 
 def conceal(text: str) -> str:

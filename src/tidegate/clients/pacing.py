@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection
@@ -12,11 +13,12 @@ from tidegate.algorithms.meter import SECOND
 from tidegate.clients import deadlines
 from tidegate.clients.advice import may_advise, read_advice
 from tidegate.clients.fields import Fields, Text, by_name
-from tidegate.clients.identity import conceal, credentials_in, host_of
+from tidegate.clients.identity import caller_of, conceal, credentials_in, host_of
 from tidegate.clients.schedule import Call, ColdStart, Schedule, Twins
 from tidegate.clients.spacing import default_name, exit_rates, queue_rate, read_caps
 from tidegate.core.backend import Backend
 from tidegate.core.deciding import check_cost, check_key
+from tidegate.core.events import log
 from tidegate.core.limiter import Limiter
 from tidegate.core.paced import check_cost_option
 from tidegate.core.rates import Duration, Rate, parse_duration
@@ -30,6 +32,8 @@ Response = TypeVar("Response")
 IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY")
 _MOST_DOUBLINGS = 6
 _SHORTEST_SECRET = 8
+_LOGGED_PAUSE = 30 * SECOND
+"""A silent pause this long would look like a hang."""
 
 
 class Options(TypedDict, total=False):
@@ -84,7 +88,9 @@ class Pacer(ABC, Generic[Request, Response]):
         self._cost = cost
         self._credential = credential
         self._max_wait = (
-            None if max_wait is None else parse_duration(max_wait, "max_wait", zero=True)
+            None
+            if max_wait is None or max_wait == math.inf
+            else parse_duration(max_wait, "max_wait", zero=True)
         )
         self._max_pause = parse_duration(max_pause, "max_pause")
         self._retries = retries
@@ -153,6 +159,9 @@ class Pacer(ABC, Generic[Request, Response]):
         while True:
             then = self._weigh(request, response, attempt)
             try:
+                if then.pause >= _LOGGED_PAUSE:
+                    host = host_of(self.address(request)[0])
+                    log.warning("calls to %s pause for %.0f seconds", host, then.pause / SECOND)
                 if then.pause:
                     yield from schedule.pause(call, then.pause)
                 if cold:
@@ -173,14 +182,11 @@ class Pacer(ABC, Generic[Request, Response]):
         if self._schedule.store is not self._backend.store:  # a test replaced the default store
             self._schedule = Schedule(self._backend, self._limiter, self._exit_rates)
         authority, query, fields = self.address(request)
-        caller = host = host_of(authority)
         if self._credential is None:
             secrets = credentials_in(fields, query)
         else:
             secrets = [str(own)] if (own := self._credential(request)) else []
-        if secrets:
-            secrets.sort()
-            caller = conceal("\n".join([host, *secrets]))
+        host, caller = caller_of(authority, *secrets)
 
         key, cost = self._key, self._cost
         if key is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from tidegate.algorithms.meter import SECOND
@@ -53,6 +53,11 @@ class Twins(NamedTuple):
     arun: Callable[[Any], Any]
 
 
+@lru_cache(maxsize=256)
+def _read_pause(caller: str) -> Read:
+    return Read((PAUSE, caller))
+
+
 class Schedule:
     """A client's counters on one store. Without a limiter, only pauses hold a call back."""
 
@@ -85,7 +90,7 @@ class Schedule:
         store, queue, exit_ = self.store, self._queue, self._exit
         if store.remote or observers:
             return False
-        pause, now = store.run(Read((PAUSE, caller)))
+        pause, now = store.run(_read_pause(caller))
         if pause and expiry(pause) > now:
             return False
         if queue is None:

@@ -212,14 +212,15 @@ class Slot:
         self._token = os.urandom(TOKEN_SIZE)
         arrival = next(_arrivals)
         lane = lanes.open.get(self._place)
-        if lane and lane.waiters:
+        # A higher limit may have room where those who wait have none.
+        if lane and any(first.limit >= self._gauge.capacity for first in lane.waiters[:1]):
             self._refuse(0)
         else:
             if lane:
                 yield from lane.catch_up()
             yield from self._take(b"")
         if self._patience and self._should_wait():
-            yield from self._wait(Waiter(arrival))
+            yield from self._wait(Waiter(arrival, self._gauge.capacity))
         if self._lane is None and self.decision.degraded:
             disown(self._place.store, self._dropping(self._token))
         if self._lane is None or observers:

@@ -39,8 +39,9 @@ class Place(NamedTuple):
 class Waiter:
     """A caller's sleep, which `wake` ends from any thread. Running it takes the longest sleep."""
 
-    def __init__(self, arrival: int) -> None:
+    def __init__(self, arrival: int, limit: int) -> None:
         self.arrival = arrival
+        self.limit = limit
         self._woken = False
         self._ring: Callable[[], object] | None = None
 

@@ -62,3 +62,13 @@ def test_a_store_that_is_not_full_still_forgets_what_expired(store_of):
     for wave in range(20):
         assert flood(limiter, 1000, f"{wave}:") < 4000
         limiter.store.clock.advance(2)
+
+
+@pytest.mark.parametrize("light", range(100, 900, 200))
+def test_the_tail_of_a_lap_does_not_decide_who_goes(light):
+    store = open_store("memory://?max_keys=1000", clock=FakeClock())
+    limiter = Limiter("api", "10/hour", store=store)
+    flood(limiter, 50, "early", cost=10)
+    flood(limiter, light, "light")
+    flood(limiter, 980 - light, "late", cost=10)
+    assert not any(limiter.peek(f"early{number}") for number in range(50))

@@ -1,3 +1,4 @@
+import errno
 import logging
 import multiprocessing
 import os
@@ -9,12 +10,14 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from lmdb import verify
 
 from tests.support.processes import wait_until
 from tidegate import ConfigError, Limiter, StoreError, hit_all, open_store
-from tidegate.stores import local_directory
+from tidegate.stores import local_checks, local_directory, local_files, sweeper
 from tidegate.testing.contract import StoreContract
 
 ENVIRONMENT = {name: value for name, value in os.environ.items() if "TIDEGATE" not in name}
@@ -193,7 +196,126 @@ except tidegate.StoreError as error:
 resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
 assert limiter.hit(str(number)) and not any(limiter.hit(str(n)) for n in range(number))
 """
-    assert "disk is full" in python(script, url, largest_file).stdout
+    done = python(script, url, largest_file)
+    assert "disk is full" in done.stdout and "damaged" not in done.stderr
+
+
+@pytest.fixture
+def small_disk(path, monkeypatch):
+    """A 4 MB file system, since mounting a real one takes privileges."""
+    disk = SimpleNamespace(f_frsize=1, f_blocks=4 << 20, others=0)
+    extend = local_files._extend
+
+    def status(_):
+        disk.f_bavail = max(disk.f_blocks - disk.others - (path / "data.mdb").stat().st_size, 0)
+        return disk
+
+    def extend_within_the_disk(file, size):
+        if size > disk.f_blocks - disk.others:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return extend(file, size)
+
+    monkeypatch.setattr(os, "fstatvfs", status)
+    monkeypatch.setattr(local_files, "_extend", extend_within_the_disk)
+    return disk
+
+
+FLOODS = {
+    "new keys": [(number, 1) for number in range(60_000)],
+    "long logs": [(number, 900) for number in range(1500)],
+    "logs that grow": [(number % 800, 150) for number in range(4800)],
+}
+
+
+@pytest.mark.parametrize("others", [0, 3 << 20])
+@pytest.mark.parametrize("flood", FLOODS)
+def test_a_flood_on_a_small_disk_is_no_error_and_frees_nobody(
+    url, small_disk, flood, others, monkeypatch
+):
+    limiter = Limiter("api", "1000/day sliding-log", store=url)
+    limiter.hit("scraper", 1000)
+    small_disk.others = others
+    weighed, weight = [], sweeper.weight
+    monkeypatch.setattr(sweeper, "weight", lambda *given: weighed.append(1) or weight(*given))
+    assert all(limiter.hit(str(key), cost) for key, cost in FLOODS[flood])
+    assert not limiter.hit("scraper")
+    if flood == "new keys":
+        assert len(weighed) < 5 * len(FLOODS[flood])
+
+
+def test_a_deleted_working_directory_is_a_clear_error(tmp_path, monkeypatch):
+    (tmp_path / "old").mkdir()
+    monkeypatch.chdir(tmp_path / "old")
+    (tmp_path / "old").rmdir()
+    with pytest.raises(ConfigError, match="working directory"):
+        open_store("local://")
+
+
+def test_a_large_file_is_verified_once_in_each_boot(url, path, tmp_path, monkeypatch):
+    boot, verified = tmp_path / "boot_id", []
+    monkeypatch.setattr(local_checks, "_BOOT_ID", boot)
+    monkeypatch.setattr(local_checks, "_QUICK_TO_VERIFY", 0)
+    monkeypatch.setattr(verify, "verify", lambda *_, **__: verified.append(boot.read_text()))
+    limiter = Limiter("api", "1/day", store=url)
+    for start, boot_id in enumerate("aabbb"):
+        boot.write_text(boot_id)
+        assert limiter.hit("k").allowed == (start == 0)
+        limiter.store.close()
+    assert verified == ["b"]
+
+
+def test_a_deletion_that_overtakes_the_opening_is_no_error(url, path, monkeypatch):
+    deletions = [path, path]
+    monkeypatch.setattr(local_files, "seal", lambda _: deletions and shutil.rmtree(deletions.pop()))
+    assert passes(url, 101) == 100
+
+
+@pytest.mark.parametrize("scheme", ["memory://", "local://{}"])
+def test_interrupts_reach_the_caller_and_leave_no_lock_held(scheme, path):
+    script = """
+import signal, sys, threading, tidegate
+limiter = tidegate.Limiter("api", "1/day", store=sys.argv[1])
+limiter.hit("k")
+armed = done = False
+def interrupt(*_):
+    global armed
+    if armed:
+        armed = False
+        raise KeyboardInterrupt
+def hit_until_interrupted():
+    global armed
+    armed = True
+    while armed:
+        limiter.hit("k")
+def compete():
+    while not done:
+        limiter.hit("k")
+rival = threading.Thread(target=compete, daemon=True)
+rival.start()
+sys.setswitchinterval(0.0002)
+signal.signal(signal.SIGALRM, interrupt)
+signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)
+for _ in range(500):
+    try:
+        hit_until_interrupted()
+    except KeyboardInterrupt:
+        pass
+signal.setitimer(signal.ITIMER_REAL, 0)
+done = True
+rival.join()
+"""
+    assert python(script, scheme.format(path), timeout=60).stderr == ""
+
+
+def test_a_hit_from_inside_a_hit_is_an_error_and_harms_neither(url):
+    def time_ns():
+        with pytest.raises(StoreError, match="signal handler"):
+            inner.hit("k")
+        return time.time_ns()
+
+    inner, clock = Limiter("inner", "2/day", store=url), SimpleNamespace(time_ns=time_ns)
+    limiter = Limiter("api", "2/day", store=open_store(url, clock=clock))
+    assert [limiter.hit("k").allowed for _ in range(3)] == [True, True, False]
 
 
 def overwrite(file, offset, data):

@@ -87,9 +87,15 @@ class LocalStore(Store):
             except lmdb.Error:
                 return None
             finally:
-                if txn is not None:
-                    txn.abort()
-                lock.release()
+                # A signal's exception can arrive after any call, or end the wait for the lock.
+                try:
+                    if txn is not None:
+                        txn.abort()
+                finally:
+                    try:  # noqa: SIM105
+                        lock.release()
+                    except RuntimeError:
+                        pass
             return wait, charged, now, record
 
         return take
@@ -107,6 +113,11 @@ class LocalStore(Store):
 
     def _transact(self, work: Callable[[lmdb.Transaction[bytes], A], T], argument: A) -> T:
         files = self._files
+        if files.lock._is_owned():  # type: ignore[attr-defined]
+            raise StoreError(
+                f"{self.location} was called in the middle of its own write, as by a signal "
+                "handler or a finalizer; make that call from a thread"
+            )
         try:
             with files.lock:
                 for _ in range(_MOST_ATTEMPTS):
@@ -115,7 +126,7 @@ class LocalStore(Store):
                         with files.env.begin(None, None, True) as txn:
                             return work(txn, argument)
                     except lmdb.Error as error:
-                        files.recover(error)
+                        self._recover(error)
                 raise StoreError(f"the store in {self.path} keeps failing; delete that directory")
         finally:
             if files.news:
@@ -123,10 +134,31 @@ class LocalStore(Store):
             if self._sweeper.overflowed:
                 self._sweeper.report(self.location)
 
+    def _recover(self, error: lmdb.Error) -> None:
+        try:
+            self._files.recover(error)
+        except StoreError:
+            if not (isinstance(error, lmdb.MapFullError) and self._shed()):
+                raise
+        else:
+            # Records that grow take space too, and only new keys count down.
+            self._sweeper.countdown = 0
+
+    def _shed(self) -> bool:
+        """Forget some keys if the file, which cannot grow, has had its share of the disk."""
+        if not 0 < self._files.share() < self._files.size:
+            return False
+        try:
+            with self._files.env.begin(None, None, True) as txn:
+                self._sweep(txn, self.clock.time_ns() // 1000, min(self._most(txn), _count(txn)))
+        except lmdb.Error:
+            return False
+        return True
+
     def _apply(self, txn: lmdb.Transaction[bytes], operation: Operation[T]) -> T:
         now = self.clock.time_ns() // 1000
         if self._sweeper.countdown <= 0:
-            self._sweep(txn, now)
+            self._sweep(txn, now, self._most(txn))
         digests = [self.digest(key) for key in operation.keys]
         records = [txn.get(digest, b"") for digest in digests]
         written, result = operation.apply(records, now)
@@ -141,22 +173,22 @@ class LocalStore(Store):
                 self._sweeper.countdown -= 1
         return result
 
-    def _sweep(self, txn: lmdb.Transaction[bytes], now: int) -> None:
+    def _sweep(self, txn: lmdb.Transaction[bytes], now: int, most: int) -> None:
         sweeper = self._sweeper
         lap = txn.get(_LAP_KEY, b"")
         hand, sweeper.bar, *sweeper.seen = _LAP.unpack(lap.ljust(_LAP.size, b"\0")[: _LAP.size])
         shelf = _Records(txn, hand)
-        sweeper.sweep(shelf, now, self._room(txn))
+        sweeper.sweep(shelf, now, _count(txn), most)
         txn.put(_LAP_KEY, _LAP.pack(shelf.hand, sweeper.bar, *sweeper.seen))
 
-    def _room(self, txn: lmdb.Transaction[bytes]) -> int:
-        """Return how many more keys fit. A flood may not fill a small disk, like a container's."""
+    def _most(self, txn: lmdb.Transaction[bytes]) -> int:
+        """Return how many keys fit. A flood may not fill a small disk, like a container's."""
         count, stat = _count(txn), txn.stat()
         most = self._sweeper.max_keys
         used = (stat["leaf_pages"] + stat["overflow_pages"]) * stat["psize"]
-        if count and self._files.disk_size:
-            most = min(most, max(count * self._files.disk_size // (2 * used), 1))
-        return most - count
+        if count and (share := self._files.share()):
+            return min(most, max(count * share // used, 1))
+        return most
 
 
 def _count(txn: lmdb.Transaction[bytes]) -> int:

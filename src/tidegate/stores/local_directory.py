@@ -11,6 +11,7 @@ from tidegate.errors import ConfigError, StoreError
 
 DATA_FILE = "data.mdb"
 LOCK_FILE = "lock.mdb"
+SEAL_FILE = "verified"
 
 # No environment variable decides this, because a service and its operator's shell differ in them.
 # /dev/shm stays writable under a read-only root, and systemd's PrivateTmp leaves it shared.
@@ -20,7 +21,13 @@ _FIX = "name a directory with local:///some/dir, or use another store"
 
 def default_directory() -> str:
     """Return the directory for this user, working directory and Python environment."""
-    app = os.fsencode(f"{os.getcwd()}\0{os.path.realpath(sys.prefix)}")
+    try:
+        app = os.fsencode(f"{os.getcwd()}\0{os.path.realpath(sys.prefix)}")
+    except FileNotFoundError:
+        raise ConfigError(
+            "local:// is found by the working directory, which has been deleted; "
+            f"start from one that exists, or {_FIX}"
+        ) from None
     name = f"tidegate-{os.geteuid()}-{blake2s(app, digest_size=8).hexdigest()}"
     writable = (base for base in _BASES if os.access(base, os.W_OK | os.X_OK))
     return os.path.join(next(writable, _BASES[0]), name)
@@ -55,7 +62,7 @@ def claim_directory(path: str) -> None:
     mode = os.stat(path).st_mode
     if not mode & 0o077:
         return
-    if set(os.listdir(path)) <= {DATA_FILE, LOCK_FILE}:
+    if set(os.listdir(path)) <= {DATA_FILE, LOCK_FILE, SEAL_FILE}:
         os.chmod(path, 0o700)
     elif mode & 0o022:
         # It has other uses, so its permissions are not ours to change.

@@ -11,7 +11,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 from weakref import WeakValueDictionary
 
@@ -19,12 +19,14 @@ import lmdb
 
 from tidegate.errors import StoreError
 from tidegate.stores.forks import ForkSafe
+from tidegate.stores.local_checks import damage_at_rest, is_whole, seal
 from tidegate.stores.local_directory import DATA_FILE, LOCK_FILE, claim_directory
 
 _FIRST_SIZE = 256 << 10
 _LARGEST_GROWTH = 4 << 20
 _LOCK_FILE_SIZE = 16 << 10
 _CHECK_SECONDS = 0.01
+_OPEN_ATTEMPTS = 4
 _DAMAGE = (
     lmdb.CorruptedError,
     lmdb.PageNotFoundError,
@@ -46,14 +48,13 @@ class LocalFiles(ForkSafe):
         self.path = path
         self.checked_until = 0.0
         """The monotonic time until which `env` may be used without calling `ready`."""
-        self.disk_size = 0
+        self.size = 0
         self.news: list[tuple[int, str]] = []
         """Lines to log once `lock` is free, since a log handler may block or use a limiter."""
         self._data_path = os.path.join(path, DATA_FILE)
         self._lock_path = os.path.join(path, LOCK_FILE)
         self._data: BinaryIO | None = None
         self._identity: tuple[int, int] | None = None
-        self._size = 0
         self._announced = False
 
     def ready(self, create: bool) -> None:
@@ -71,7 +72,9 @@ class LocalFiles(ForkSafe):
 
     def recover(self, error: lmdb.Error) -> None:
         """Deal with a failed transaction so that it can be tried again, or raise StoreError."""
-        if isinstance(error, lmdb.MapFullError | lmdb.MapResizedError):
+        if not self._is_current():
+            self.checked_until = 0
+        elif isinstance(error, lmdb.MapFullError | lmdb.MapResizedError):
             with self._exclusively():
                 self._grow()
         elif isinstance(error, _DAMAGE):
@@ -97,90 +100,100 @@ class LocalFiles(ForkSafe):
 
     after_fork = __del__ = close
 
+    def share(self) -> int:
+        """Return how many bytes of records its file system has room for, or 0 if it has no size."""
+        assert self._data is not None
+        disk = os.fstatvfs(self._data.fileno())
+        within_reach = self.size + disk.f_bavail * disk.f_frsize
+        return min(disk.f_blocks * disk.f_frsize // 2, within_reach * 3 // 4)
+
     def _open(self, create: bool, quietly: bool) -> None:
-        if not create and not os.path.exists(self._data_path):
-            raise StoreError(
-                f"there is no store in {self.path}; run this as the app's user, from its directory "
-                "and Python environment, or name its store"
-            )
-        claim_directory(self.path)
-        with self._exclusively():
-            if os.path.exists(self._data_path):
-                self._inspect(quietly)
-            if not os.path.exists(self._data_path):
-                self._delete_files()
+        # A deletion that is still under way can take the new files too.
+        for attempts_left in reversed(range(_OPEN_ATTEMPTS)):
+            if not create and not os.path.exists(self._data_path):
+                raise StoreError(
+                    f"there is no store in {self.path}; run this as the app's user, from its "
+                    "directory and Python environment, or name its store"
+                )
+            try:
+                with self._exclusively():
+                    self._prepare(quietly)
+                    self._map()
+                break
+            except StoreError:
+                if not attempts_left:
+                    raise
+        if not self._announced:
+            self._announced = True
+            self._tell(logging.INFO, "holds this host's rate limit counts")
+
+    def _prepare(self, quietly: bool) -> None:
+        """Leave files that can be trusted, with their space written."""
+        if os.path.exists(self._data_path):
+            self._inspect(quietly)
+        if not os.path.exists(self._data_path):
+            self._delete_files()
+            try:
                 # Without a write map, LMDB reports a full disk as an error.
                 lmdb.open(self.path, map_size=_FIRST_SIZE, mode=0o700, lock=False).close()
-            _extend(self._lock_path, _LOCK_FILE_SIZE)
-            # LMDB cuts the file to the size it is told, so that must be the size others map.
-            self._size = _extend(self._data_path, _FIRST_SIZE)
+            except lmdb.Error:
+                self._delete_files()
+                raise
+        _extend(self._lock_path, _LOCK_FILE_SIZE)
+        # LMDB cuts the file to the size it is told, so that must be the size others map.
+        self.size = _extend(self._data_path, _FIRST_SIZE)
+        seal(self.path)
+
+    def _map(self) -> None:
+        with ExitStack() as undo:
+            data = undo.enter_context(open(self._data_path, "rb", buffering=0))
+            # Held for as long as the file is mapped, which tells others that it is in use.
+            fcntl.flock(data, fcntl.LOCK_SH)
+            self._identity = os.fstat(data.fileno()).st_ino, os.stat(self._lock_path).st_ino
             self.env = lmdb.open(
                 self.path,
-                map_size=self._size,
+                map_size=self.size,
                 mode=0o700,
                 writemap=True,
                 sync=False,
                 metasync=False,
                 readahead=False,
+                create=False,
             )
-            self._data = open(self._data_path, "rb", buffering=0)  # noqa: SIM115
-            # Held for as long as the file is mapped, which tells others that it is in use.
-            fcntl.flock(self._data, fcntl.LOCK_SH)
-            self._identity = os.stat(self._data_path).st_ino, os.stat(self._lock_path).st_ino
-            disk = os.statvfs(self.path)
-            self.disk_size = disk.f_blocks * disk.f_frsize
-        if not self._announced:
-            self._announced = True
-            self._tell(logging.INFO, "holds this host's rate limit counts")
+            undo.pop_all()
+            self._data = data
 
     def _inspect(self, quietly: bool) -> None:
         """Remove files that cannot be trusted. A file that others have open needs no check."""
-        from lmdb import verify  # noqa: PLC0415 - slow to import, and seldom needed
-
         with open(self._data_path, "rb") as data:
             try:
                 fcntl.flock(data, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                if not self._looks_whole():
+                if not is_whole(self.path):
                     self._discard("lost part of its files while in use", quietly)
                 return
-        try:
-            problems = verify.verify(self._data_path, subdir=False)  # type: ignore[no-untyped-call]
-        except verify.VerifyError as error:
-            problems = [str(error)]
-        if problems:
-            self._discard(f"is damaged ({problems[0]})", quietly)
+        if damage := damage_at_rest(self.path):
+            self._discard(f"is damaged ({damage})", quietly)
         with suppress(FileNotFoundError):
             os.unlink(self._lock_path)
-
-    def _looks_whole(self) -> bool:
-        """Check what can be checked of files that others are writing."""
-        if not os.path.exists(self._lock_path) or os.stat(self._lock_path).st_size == 0:
-            return False
-        try:
-            with lmdb.open(self.path, readonly=True, lock=False) as env:
-                used = (env.info()["last_pgno"] + 1) * env.stat()["psize"]
-        except lmdb.Error:
-            return False
-        return os.stat(self._data_path).st_size >= used
 
     def _grow(self) -> None:
         if not self._is_current():
             self.checked_until = 0
             return
         size = os.stat(self._data_path).st_size
-        if size == self._size:
+        if size == self.size:
             steps = min(max(size // 8, _FIRST_SIZE), _LARGEST_GROWTH) // _FIRST_SIZE
             size = _extend(self._data_path, size + steps * _FIRST_SIZE)
         self.env.set_mapsize(size)
-        self._size = size
+        self.size = size
 
     def _is_current(self) -> bool:
         try:
             data, lock = os.stat(self._data_path), os.stat(self._lock_path)
         except OSError:
             return False
-        intact = data.st_size >= self._size and lock.st_size > 0
+        intact = data.st_size >= self.size and lock.st_size > 0
         return intact and (data.st_ino, lock.st_ino) == self._identity
 
     def _discard(self, reason: str, quietly: bool) -> None:
@@ -200,6 +213,7 @@ class LocalFiles(ForkSafe):
     def _exclusively(self) -> Iterator[None]:
         """Keep other processes from creating, growing or replacing the files meanwhile."""
         try:
+            claim_directory(self.path)
             directory = os.open(self.path, os.O_RDONLY)
             try:
                 fcntl.flock(directory, fcntl.LOCK_EX)

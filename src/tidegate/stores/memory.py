@@ -37,7 +37,7 @@ class MemoryStore(Store):
         with self._guard.lock:
             now = self.clock.time_ns() // 1000
             if self._sweeper.countdown <= 0:
-                self._sweeper.sweep(self._shelf, now, self._sweeper.max_keys - self.count())
+                self._sweeper.sweep(self._shelf, now, self.count(), self._sweeper.max_keys)
             places = []
             records = []
             for name, key in operation.keys:
@@ -81,7 +81,10 @@ class MemoryStore(Store):
                 wait, charged = step(record, now, cost)
                 table[key] = charged
             finally:
-                lock.release()
+                try:  # noqa: SIM105
+                    lock.release()
+                except RuntimeError:
+                    pass  # a signal's exception ended the wait for it
             return wait, charged, now, record
 
         return take

@@ -20,6 +20,7 @@ DEFAULT_MAX_KEYS = 1_000_000
 _BATCH = 32
 _MOST_BATCHES = 48
 _REPORT_SECONDS = 600
+_UNSEEN = 1 << 31
 
 log = logging.getLogger("tidegate")
 
@@ -47,21 +48,26 @@ class Sweeper:
         self.overflowed = False
         self._next_report = 0.0
 
-    def sweep(self, shelf: Shelf[K], now: int, room: int) -> None:
-        """Do a bounded share of the cleaning. `room` is how many more keys the store may take."""
-        pace = min(max(self.max_keys // 256, 1), _BATCH // 2)
-        if room > 0:
+    def sweep(self, shelf: Shelf[K], now: int, count: int, most: int) -> None:
+        """Do a bounded share of the cleaning of a store that has `count` keys of `most`."""
+        pace = min(max(most // 256, 1), _BATCH // 2)
+        room = most - count
+        if room <= 0:
+            self._make_room(shelf, now, pace - room)
+            self.countdown = pace
+        elif room <= most // 16 and self.seen[EXPIRED] < _UNSEEN:
+            # Room was only just made, perhaps by another process. A new bar would cost a lap.
+            self.countdown = min(room, pace)
+        else:
             self.bar = EXPIRED
-            self.seen = [0] * (BLOCKED + 1)
+            # What this lap passes unweighed may all have expired, so it must not raise the bar.
+            self.seen = [_UNSEEN] + [0] * BLOCKED
             expired = [key for key, record in shelf.next_batch(_BATCH) if _is_expired(record, now)]
             for key in expired:
                 shelf.discard(key)
             # Hurry only while there is something to find.
             wanted = pace if len(expired) >= _BATCH // 4 else 8 * pace
             self.countdown = min(wanted, max(room // 16, 1))
-        else:
-            self._make_room(shelf, now, pace - room)
-            self.countdown = pace
 
     def report(self, location: str) -> None:
         """Log that live keys were forgotten. Call it with no lock held."""
@@ -87,6 +93,8 @@ class Sweeper:
                     self.overflowed |= rank != EXPIRED
             if len(batch) < _BATCH:
                 self._end_lap(max(needed, 1))
+            if needed < 0:
+                self.bar = EXPIRED  # more had expired than were needed
             if needed <= 0:
                 return
 

@@ -27,5 +27,8 @@ def test_the_shortcut_decides_as_the_general_path_does(scheme, block, tmp_path):
         if rng.random() < 0.01:
             for limiter in limiters:
                 limiter.block(key, 1)
-        first, second = (repr(limiter.hit(key, cost, rate=rate)) for limiter in limiters)
-        assert first == second
+        first, second = (limiter.hit(key, cost, rate=rate) for limiter in limiters)
+        assert repr(first) == repr(second)
+        if rng.random() < 0.2:
+            limiters[0].refund(first)
+            limiters[1].refund(second)

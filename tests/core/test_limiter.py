@@ -1,7 +1,9 @@
 import asyncio
+import copy
 import enum
 import logging
 import math
+import pickle
 import subprocess
 import sys
 from collections import Counter
@@ -10,7 +12,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tidegate import ConfigError, Limiter, hit_all, observe, open_store
+from tidegate import ConfigError, Limiter, RateLimitExceeded, hit_all, observe, open_store
 from tidegate.core import events
 from tidegate.core.rates import ALGORITHMS
 from tidegate.testing import FakeClock
@@ -239,3 +241,17 @@ def test_importing_loads_nothing_heavy_and_starts_no_thread():
         "print(sorted(heavy & set(sys.modules)), threading.active_count())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] 1\n"
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+def test_a_copied_decision_has_its_figures_but_no_key_and_no_refund(duplicate, tidegate_clock):
+    user, site = Limiter("user", "5/s; 2/month"), Limiter("site", "9/hour sliding-log")
+    decisions = [hit_all((user, "secret"), (site, "all")) for _ in range(3)] + [site.hit("all")]
+    for decision in decisions:
+        error = duplicate(RateLimitExceeded(decision))
+        assert str(error) == str(RateLimitExceeded(decision))
+        assert repr(error.decision.parts) == repr(decision.parts)
+        assert repr(error.decision) == repr(decision)
+        assert b"secret" not in pickle.dumps(decision)
+        site.refund(error.decision)
+    assert site.peek("all").remaining == 6

@@ -55,6 +55,9 @@ class Meter(ABC):
         self._unpack: Callable[[bytes], tuple[int, ...]]
         self._unpack = Struct(f"<{len(self.label)}x{self.fields}Q").unpack
 
+    def __reduce__(self) -> tuple[type[Meter], tuple[int, int, int]]:
+        return type(self), (self.limit, self.period, self.capacity)
+
     @abstractmethod
     def step(self, slot: bytes, now: int, cost: int) -> tuple[int, bytes]:
         """Return 0 and the charged slot, or the wait until `cost` fits and the slot unchanged.

@@ -161,7 +161,8 @@ class Refund(Operation[None]):
     def apply(self, records: Sequence[bytes], now: int) -> tuple[Sequence[bytes], None]:
         wait, charged, then, spared = self.outcome
         if records[0] == charged:
-            return (spared,), None
+            # A shortcut reports the record from before its usage was carried over to a new rate.
+            return (weigh(self.terms, spared, then, self.cost, 0, 0)[1],), None
         if wait and now < then + wait:
             # Later reservations were timed from this one, so its place stays empty.
             return records, None

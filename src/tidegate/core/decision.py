@@ -107,6 +107,15 @@ class Decision:
         """Each limiter's own decision, where several were decided together."""
         return self._parts if self._flags & JOINT else (self,)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy has the figures, but not the key or the store, so it cannot be refunded."""
+        if self._flags & JOINT:
+            return join, (list(self._parts),)
+        return make_decision, (self._plan, "", self._cost, self._outcome, self._flags | UNCHARGED)
+
+    def __copy__(self) -> Decision:
+        return self
+
     def __repr__(self) -> str:
         return (
             f"Decision(allowed={self.allowed}, name={self.name!r}, limit={self.limit}, "

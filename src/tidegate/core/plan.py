@@ -32,3 +32,7 @@ class Plan(Terms):
         """The largest cost that `shortcut` takes."""
         self.plain = not block and not shadow
         """Whether a refusal changes nothing and stops the hit."""
+
+    def __getstate__(self) -> tuple[None, dict[str, object]]:
+        """Leave the store out, so that a decision can be sent to another process."""
+        return None, {name: getattr(self, name) for name in (*Terms.__slots__, "rates")}

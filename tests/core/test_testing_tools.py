@@ -9,7 +9,10 @@ from tidegate.testing import FakeClock, fresh_store
 
 APP = "from tidegate import Limiter\napi = Limiter('api', '1/day')\n"
 WITH_PYTEST = """
+import pytest
 from app import api
+@pytest.fixture(scope="module", autouse=True)
+def signed_in(): assert api.hit("k")
 def test_one(): assert api.hit("k") and not api.hit("k")
 def test_two(): assert api.hit("k")
 def test_clock(tidegate_clock):

@@ -13,6 +13,13 @@ from tidegate.testing.isolation import fresh_store
 pytest.register_assert_rewrite("tidegate.testing.contract")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _tidegate_shared_store() -> Iterator[None]:
+    """Keeps fixtures that outlive a test away from the app's real store."""
+    with fresh_store():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def tidegate_store() -> Iterator[Store]:
     """The empty default store that each test starts with."""

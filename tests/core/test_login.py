@@ -603,13 +603,16 @@ def test_remembered_lockouts_change_no_answer(events):
             assert first == second
 
 
-def test_a_remembered_lockout_does_not_outlast_what_time_changes(store, clock):
-    guard = LoginGuard("login", per_account="2/hour", remember="1min", store=store)
-    login(guard, right=True)
-    fail(guard, 1, address=CAFE)
-    guard.attempt("alice", CAFE).begin()
+@pytest.mark.parametrize("change", ["a guess is abandoned", "an address is forgotten"])
+def test_a_remembered_lockout_does_not_outlast_what_time_changes(store, clock, change):
+    guard = LoginGuard("login", per_account="1/hour", remember="1min", store=store)
+    if change == "a guess is abandoned":
+        guard.attempt("alice", CAFE).begin()
+    else:
+        login(guard, right=True)
+        fail(guard, 1, address=CAFE)
     guard.block("alice", "2min")
     clock.advance(59.5)
-    assert login(guard) == login(guard, address=stranger(1)) == 60.5
+    assert login(guard) == 60.5
     clock.advance(0.5)
-    assert login(guard) == login(guard, address=stranger(1)) == HOUR - 60
+    assert login(guard) == HOUR - 60

@@ -72,7 +72,7 @@ class Soak:
         self.store_server, self.web = store_server, web
         self.started, self.seconds = time.monotonic(), seconds
         self.rng = random.Random(1)
-        self.statuses, self.faults = Counter(), Counter()
+        self.statuses, self.history = Counter(), []
         self.admitted = defaultdict(list)
         self.restarts = []
         # One worker of each server is never killed, so that a leak has time to show.
@@ -112,8 +112,8 @@ class Soak:
             self.footprints.append([footprint(pid) for pid in self.survivors])
             if not self.running():
                 return
+            self.history.append((round(time.monotonic() - self.started, 2), fault.__name__))
             fault()
-            self.faults[fault.__name__] += 1
 
     def kill_worker(self):
         for pid in set(workers_of(self.rng.choice(self.web))) - set(self.survivors):
@@ -141,7 +141,12 @@ class Soak:
                 restarts = [] if degraded else [at for at in self.restarts if at > start]
                 end = min([start + PERIOD, *restarts])
                 nearby = admissions[index : index + 10 * LIMIT]
-                most = max(most, sum(answered < end for _, answered in nearby))
+                count = sum(answered < end for _, answered in nearby)
+                most = max(most, count)
+                if count > LIMIT:
+                    by, at = "the fallback" if degraded else "the store", start - self.started
+                    before = [event for event in self.history if event[0] < at + PERIOD][-2:]
+                    print(f"{by} admitted {count} from {at:.2f} s, after {before}", file=sys.stderr)
         return most
 
     def growth(self, measure):
@@ -159,7 +164,8 @@ class Soak:
         most, memory, handles = self.most_in_a_period(), self.growth(0), self.growth(1)
         good = most == LIMIT and not errors
         good &= memory <= MOST_GROWTH_MB and handles <= MOST_GROWTH_HANDLES
-        faults = "/".join(str(self.faults[kind]) for kind in ("kill_worker", "freeze", "restart"))
+        caused = Counter(kind for _, kind in self.history)
+        faults = "/".join(str(caused[kind]) for kind in ("kill_worker", "freeze", "restart"))
         cells = [name, f"{self.statuses.total():,}", faults, f"{most} of {LIMIT}", errors]
         cells += [f"{memory:+.1f} MB", f"{handles:+d}", "passed" if good else "**failed**"]
         return good, f"| {' | '.join(map(str, cells))} |"
@@ -175,8 +181,9 @@ def soak(name, seconds):
         run = Soak(store_server, web, seconds)
         asyncio.run(run.run())
         good, row = run.row(name)
-        if not good:
-            print(run.statuses, *(server.output()[-4000:] for server in web), file=sys.stderr)
+        for server in web:
+            _, traceback, rest = server.output().partition("Traceback")
+            print(traceback + rest[:3000], end="", file=sys.stderr)
         return good, row
 
 

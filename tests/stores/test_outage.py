@@ -220,3 +220,17 @@ def test_a_missing_extra_is_named(module):
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "tidegate[redis]" in done.stderr.splitlines()[-1]
+
+
+def test_a_refusal_carried_over_does_not_erase_what_the_host_admitted(store):
+    limiter = Limiter("api", "3/min sliding-log", store=store)
+    assert limiter.hit("k", 3)
+    store.clock.advance(50)
+    store.fault = "down"
+    assert limiter.hit("k", 2).degraded
+    store.fault = None
+    assert not limiter.hit("k")
+    store.fault = "down"
+    assert not limiter.hit("k")
+    store.clock.advance(10)
+    assert passes(limiter, "k") == 1

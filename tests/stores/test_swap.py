@@ -234,3 +234,19 @@ def test_the_states_kept_are_bounded(table, monkeypatch):
     assert all(limiter.hit(str(n)) for n in range(500))
     assert len(limiter.store.driver._seen) < 30
     assert not limiter.hit("0")
+
+
+def test_a_slow_reply_does_not_set_the_time_back(monkeypatch):
+    table, host = Table(), [0]
+    monkeypatch.setattr(swap, "monotonic_ns", lambda: host[0] * 1000)
+
+    def send(swaps, reply_takes=iter([0, 0, 400_000, 0])):  # noqa: B008
+        replies = [reply._replace(now=HOUR + host[0]) for reply in Table.send(table, swaps)]
+        host[0] += next(reply_takes)
+        return replies
+
+    table.send = send
+    limiter = Limiter("api", "5/min", store=TableStore(table))
+    for _ in range(3):
+        assert limiter.hit("k")
+    assert 0 <= HOUR + host[0] - table.trips[-1][0].now <= 1000

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from itertools import zip_longest
 from struct import Struct
 
 from tidegate.algorithms.meter import Meter
@@ -54,6 +55,13 @@ class SlidingLog(Meter):
         after = bisect_right(times, stamp)
         first = max(bisect_left(times, stamp), after - cost)
         return self._slot(times[:first].tobytes() + times[after:].tobytes())
+
+    def cover(self, slot: bytes, other: bytes, now: int) -> bytes:
+        """Return the least log that holds at every time as many entries as either of these."""
+        newest_first = zip_longest(
+            self.live(slot, now)[::-1], self.live(other, now)[::-1], fillvalue=0
+        )
+        return self._slot(b"".join([_entry(max(pair)) for pair in newest_first][::-1]))
 
     def wrote(self, record: bytes) -> bool:
         return self.label < record < self.past_label and (len(record) - self.size) % 8 == 0

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from tidegate.algorithms.log import SlidingLog
 from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Key, Operation
-from tidegate.algorithms.record import BLOCK, Slots, dump, expiry, load, meter_of
+from tidegate.algorithms.record import BLOCK, Slots, dump, expiry, load, meter_of, slot_for
 from tidegate.errors import ConfigError, StoreError
 from tidegate.stores.base import Store
 from tidegate.stores.events import log
@@ -136,7 +136,11 @@ def _merge(slots: Slots, seen: Slots, skew: int, now: int) -> None:
     for family, slot in seen.items():
         if abs(skew) > SECOND:
             slot = _shifted(slot, skew)
-        slots[family] = max(slots.get(family, slot), slot, key=lambda s: _strictness(s, now))
+        own = slots.get(family, slot)
+        if isinstance(meter := meter_of(slot), SlidingLog):
+            slots[family] = meter.cover(slot, slot_for(meter, {family: own}, now), now)
+        else:
+            slots[family] = max(own, slot, key=lambda s: _strictness(s, now))
 
 
 def _strictness(slot: bytes, now: int) -> tuple[int, int]:

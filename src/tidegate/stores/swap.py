@@ -22,6 +22,8 @@ _MOST_BYTES_SEEN = 8 * 2**20
 _BYTES_AN_ENTRY = 350
 # The second goes at once, while the state that the first brought back is fresh.
 _TRIPS_A_ROUND = 2
+# In microseconds. It keeps the estimate from running ahead of a slower or coarser clock.
+_DRIFT_A_TRIP = 1000
 
 
 class Swap(NamedTuple):
@@ -117,15 +119,18 @@ class SwapDriver:
     def _settle(self, calls: list[Call]) -> None:
         attempts = self._propose(calls)
         for _ in range(_TRIPS_A_ROUND):
-            attempts = self._conclude(attempts, self._exchange([each[0] for each in attempts]))
+            sent = monotonic_ns()
+            replies = self._exchange([each[0] for each in attempts])
+            attempts = self._conclude(attempts, replies, sent)
             if not attempts:
                 return
 
     async def _asettle(self, calls: list[Call]) -> None:
         attempts = self._propose(calls)
         for _ in range(_TRIPS_A_ROUND):
+            sent = monotonic_ns()
             replies = await self._aexchange([each[0] for each in attempts])
-            attempts = self._conclude(attempts, replies)
+            attempts = self._conclude(attempts, replies, sent)
             if not attempts:
                 return
 
@@ -147,10 +152,14 @@ class SwapDriver:
         changed = records[key] if records[key] != seen.record else None
         return Swap(digest, seen.version, changed, now), key, calls, results
 
-    def _conclude(self, attempts: list[_Attempt], replies: Sequence[Reply]) -> list[_Attempt]:
+    def _conclude(
+        self, attempts: list[_Attempt], replies: Sequence[Reply], sent: int
+    ) -> list[_Attempt]:
         """Finish the calls that `replies` settle, and return the next attempt at the others."""
         if self._bytes_seen > _MOST_BYTES_SEEN:
             self.forget()
+        if self._clock is None:
+            self._follow_time(replies[-1], sent)
         again = []
         for (swap, key, calls, results), reply in zip(attempts, replies, strict=True):
             self._remember(swap.key, reply)
@@ -168,9 +177,13 @@ class SwapDriver:
         before = self._seen.get(digest)
         self._bytes_seen += len(reply.record) + (-len(before.record) if before else _BYTES_AN_ENTRY)
         self._seen[digest] = reply
-        if self._clock is None:
-            assert reply.now is not None, "a driver with no clock needs the server's time"
-            self._server_lead = reply.now - monotonic_ns() // 1000
+
+    def _follow_time(self, reply: Reply, sent: int) -> None:
+        """A slow reply must not set the time back: hits stamped early would lapse early."""
+        assert reply.now is not None, "a driver with no clock needs the server's time"
+        least, most = reply.now - monotonic_ns() // 1000, reply.now - sent // 1000
+        known = least if self._server_lead is None else min(self._server_lead, most)
+        self._server_lead = max(least, known - _DRIFT_A_TRIP)
 
     def _now(self) -> int:
         """Return the time, or 0 while there is no telling it."""

@@ -95,8 +95,8 @@ class Proxies:
         self._warned = False
 
     def client(self, request: Request) -> Node:
-        peer = request.peer
-        node = self.describe(peer) if len(peer) <= _LONGEST_NODE else self._unknown
+        peer, describe = request.peer, self.describe
+        node = describe(peer) if len(peer) <= _LONGEST_NODE else self._unknown
         if node.trusted or self._hops:
             return self._walk(request.forwarded(self._header), node)
         if self._sees_past_rewrite and request.peer_is_in_chain():

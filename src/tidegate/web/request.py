@@ -22,6 +22,8 @@ KEY = "tidegate"
 
 _FORWARDING = frozenset(name.encode() for name in FORWARDING_HEADERS)
 _NO_PROXIES = Proxies()
+_NO_NODE = Node("", UNKNOWN)
+_NO_HEADERS: Mapping[str, str] = {}
 
 
 class Request:
@@ -31,21 +33,23 @@ class Request:
     in `headers` are in lower case.
     """
 
-    # Most requests leave most of these alone, so their defaults stay on the class.
-    client_ip = ""
-    """The client's address as it is counted, once an engine has met the request."""
-    node = Node("", UNKNOWN)
-    """What the engine's settings say of that address."""
-    decision: Decision | None = None
-    """Every rate decision so far, speaking for the tightest."""
-    native: Any = None
-    """A framework's own request, which functions then receive in place of this one."""
-    engine: Engine | None = None
-    in_flight = False
-    """Whether a WSGI layer is running the app. An environ may be used again afterwards."""
-    refusal: Refusal | None = None
-    unsettled: tuple[Charge, ...] = ()
-    held: tuple[Slot, ...] = ()
+    # Defaults on the class would keep the interpreter from specialising each access.
+    __slots__ = (
+        "__dict__",
+        "_headers",
+        "client_ip",
+        "decision",
+        "engine",
+        "held",
+        "in_flight",
+        "method",
+        "native",
+        "node",
+        "path",
+        "peer",
+        "refusal",
+        "unsettled",
+    )
 
     def __init__(
         self, method: str, path: str, peer: str = "", headers: Mapping[str, str] | None = None
@@ -53,7 +57,21 @@ class Request:
         self.method = method
         self.path = path
         self.peer = peer
-        self._headers = headers or {}
+        self._headers = headers or _NO_HEADERS
+        self.client_ip = ""
+        """The client's address as it is counted, once an engine has met the request."""
+        self.node = _NO_NODE
+        """What the engine's settings say of that address."""
+        self.decision: Decision | None = None
+        """Every rate decision so far, speaking for the tightest."""
+        self.native: Any = None
+        """A framework's own request, which functions then receive in place of this one."""
+        self.engine: Engine | None = None
+        self.in_flight = False
+        """Whether a WSGI layer is running the app. An environ may be used again afterwards."""
+        self.refusal: Refusal | None = None
+        self.unsettled: tuple[Charge, ...] = ()
+        self.held: tuple[Slot, ...] = ()
 
     @property
     def denied(self) -> bool:
@@ -111,21 +129,23 @@ class Request:
         return ""
 
 
+_describe = Request.__init__
+
+
 class ASGIRequest(Request):
-    inbox: Inbox | None = None
+    __slots__ = ("_receive", "inbox", "scope")
 
     def __init__(self, scope: MutableMapping[str, Any], receive: Receive | None = None) -> None:
         self.scope = scope
         self._receive = receive
-        self.method = scope.get("method", "GET")
+        self.inbox: Inbox | None = None
         path = scope["path"]
         root = scope.get("root_path")
         # Some servers put the root path in front of the path, and some do not.
         if root and path.startswith(root) and path[len(root) : len(root) + 1] in ("", "/"):
             path = path[len(root) :]
-        self.path = path
         client = scope.get("client")
-        self.peer = (client[0] or "") if client else ""
+        _describe(self, scope.get("method", "GET"), path, (client[0] or "") if client else "")
 
     async def receive(self) -> Message:
         """Stand in for the server's `receive`, with what was read while the request waited."""
@@ -182,12 +202,15 @@ class ASGIRequest(Request):
 
 
 class WSGIRequest(Request):
+    __slots__ = ("environ",)
+
     def __init__(self, environ: MutableMapping[str, Any]) -> None:
         self.environ = environ
-        self.method = environ.get("REQUEST_METHOD", "GET")
         path = environ.get("PATH_INFO", "")
-        self.path = path if path.isascii() else _decoded(path)
-        self.peer = environ.get("REMOTE_ADDR") or ""
+        path = path if path.isascii() else _decoded(path)
+        _describe(
+            self, environ.get("REQUEST_METHOD", "GET"), path, environ.get("REMOTE_ADDR") or ""
+        )
 
     def header(self, name: str) -> str | None:
         variable = name.upper().replace("-", "_")

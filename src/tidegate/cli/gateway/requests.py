@@ -10,7 +10,7 @@ from __future__ import annotations
 from tidegate.cli.policies import path_of
 from tidegate.web.asgi import Scope
 from tidegate.web.inbox import Receive
-from tidegate.web.request import ASGIRequest
+from tidegate.web.request import ASGIRequest, Request
 
 Names = tuple[bytes, bytes]
 """The headers with the method and the target. Envoy sends those as they are, after its prefix."""
@@ -34,17 +34,18 @@ class GatewayRequest(ASGIRequest):
 
     def __init__(self, scope: Scope, receive: Receive | None, names: Names | None) -> None:
         self.names = names
+        self.inbox = None
         self.scope = scope
         self._receive = receive
         last_lines = self._last_lines = dict(scope["headers"])
         if names is None:
-            self.method = scope["method"]
-            self.path = scope["path"].removeprefix(ENVOY)
+            method = scope["method"]
+            path = scope["path"].removeprefix(ENVOY)
         else:
-            self.method = last_lines[names[0]].decode("latin-1")
-            self.path = path_of(last_lines[names[1]].decode(errors="replace"))
+            method = last_lines[names[0]].decode("latin-1")
+            path = path_of(last_lines[names[1]].decode(errors="replace"))
         self._earlier, _, peer = last_lines[b"x-forwarded-for"].decode("latin-1").rpartition(",")
-        self.peer = "" if peer == "unix:" else peer.strip()
+        Request.__init__(self, method, path, "" if peer == "unix:" else peer.strip())
 
     def header(self, name: str) -> str | None:
         return super().header(name) if name.encode() in self._last_lines else None

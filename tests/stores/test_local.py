@@ -374,3 +374,14 @@ def test_clear(url):
     assert passes(url, 100) == 100
     open_store(url).clear()
     assert passes(url, 101) == 100
+
+
+def test_remembered_digests_are_bounded_and_change_no_count(url, monkeypatch):
+    monkeypatch.setattr("tidegate.stores.local._MOST_RECENT", 10)
+    store = open_store(url)
+    limiters = [Limiter(name, "3/day", store=store) for name in "ab"]
+    passed = 0
+    for number in range(1000):
+        passed += sum(bool(limiter.hit(str(number % 200))) for limiter in limiters)
+        assert sum(map(len, store._recent.values())) <= 10
+    assert passed == 2 * 200 * 3

@@ -27,20 +27,21 @@ class TokenBucket(Meter):
         self._evenly = False
 
     def step(self, slot: bytes, now: int, cost: int) -> tuple[int, bytes]:
+        pack, unpack = self._pack, self._unpack
         if not slot:
-            return 0, self._pack(self.label, now, cost * self.unit)
-        stamp, level = self._unpack(slot)
+            return 0, pack(self.label, now, cost * self.unit)
+        stamp, level = unpack(slot)
         if now > stamp:
             level -= (now - stamp) * self.drain
             stamp = now
         if level <= 0:
-            return 0, self._pack(self.label, stamp, cost * self.unit)
+            return 0, pack(self.label, stamp, cost * self.unit)
         raised = level + cost * self.unit
         if self._evenly:
             return stamp - now - -level // self.drain, slot
         if raised > self.brim:
             return stamp - now - (self.brim - raised) // self.drain, slot
-        return 0, self._pack(self.label, stamp, raised)
+        return 0, pack(self.label, stamp, raised)
 
     def status(self, slot: bytes, now: int) -> tuple[int, int]:
         stamp, level = self._drained(slot, now)

@@ -25,14 +25,15 @@ class FixedWindow(Meter):
         return now - now % self.period + self.period
 
     def step(self, slot: bytes, now: int, cost: int) -> tuple[int, bytes]:
+        pack, unpack = self._pack, self._unpack
         if slot:
-            end, count = self._unpack(slot)
+            end, count = unpack(slot)
             if now < end:
                 count += cost
                 if count > self.limit:
                     return end - now, slot
-                return 0, self._pack(self.label, end, count)
-        return 0, self._pack(self.label, self.window_end(now), cost)
+                return 0, pack(self.label, end, count)
+        return 0, pack(self.label, self.window_end(now), cost)
 
     def status(self, slot: bytes, now: int) -> tuple[int, int]:
         end, count = self._current(slot, now)

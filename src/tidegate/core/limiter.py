@@ -89,11 +89,12 @@ class Limiter:
         plan = self._plan if rate is None else self.plan(rate)
         # The common case of `decide`, spelled out: each call it saves is a tenth of the time.
         if type(cost) is int and 0 < cost <= plan.shortcut_cost:
+            shortcut = plan.shortcut
             try:
-                outcome = plan.shortcut(key, cost)
+                outcome = shortcut(key, cost)
             except SHORTCUT_ERRORS:
                 outcome = None
-            if outcome is not None and (wait := outcome[0]) < HORIZON:
+            if outcome is not None and (not (wait := outcome[0]) or wait < HORIZON):
                 decision = Decision()
                 decision._plan = plan
                 decision._key = key

@@ -30,6 +30,8 @@ A = TypeVar("A")
 _LAP_KEY = b"\xff" * (DIGEST_SIZE + 1)
 _LAP = Struct(f"<{DIGEST_SIZE + 1}pB{BLOCKED + 1}I")
 _MOST_ATTEMPTS = 100
+_MOST_RECENT = 32_768
+_LONGEST_RECENT = 64
 
 
 class LocalStore(Store):
@@ -49,20 +51,25 @@ class LocalStore(Store):
         self._create = options.get("create") != "false"
         self._sweeper = Sweeper(options)
         self._files = files_at(self.path)
+        self._recent: dict[str, dict[str, bytes]] = {}
+        self._recent_count = 0
 
     def run(self, operation: Operation[T]) -> T:
         return self._transact(self._apply, operation)
 
     def shortcut(self, terms: Terms) -> Shortcut:
         files, sweeper, new_hasher = self._files, self._sweeper, self.hasher(terms.name).copy
+        recent = self._recent.setdefault(terms.name, {})
         lock, time_ns = files.lock, self.clock.time_ns
         usual, label, past_label, general = direct_steps(terms)
 
         def take(key: str, cost: int) -> Outcome | None:
             step = usual
-            hasher = new_hasher()
-            hasher.update(key.encode())
-            digest = hasher.digest()
+            digest = known = recent.get(key)
+            if digest is None:
+                hasher = new_hasher()
+                hasher.update(key.encode())
+                digest = hasher.digest()
             txn = None
             # Two `with` blocks would add a tenth to the whole hit.
             try:
@@ -96,9 +103,22 @@ class LocalStore(Store):
                         lock.release()
                     except RuntimeError:
                         pass
+            if known is None and record and len(key) <= _LONGEST_RECENT:
+                self._remember(recent, key, digest)
             return wait, charged, now, record
 
         return take
+
+    def _remember(self, recent: dict[str, bytes], key: str, digest: bytes) -> None:
+        """Spare a key that came back its hashing. A flood of new keys never gets here."""
+        self._recent_count += 1
+        if self._recent_count <= _MOST_RECENT:
+            recent[key] = digest
+        elif self._recent_count > 16 * _MOST_RECENT:
+            # Not at once, or a crowd too large to fit would keep pushing itself out.
+            self._recent_count = 0
+            for digests in list(self._recent.values()):
+                digests.clear()
 
     def clear(self) -> None:
         self._transact(lambda txn, _: txn.drop(self._files.env.open_db(txn=txn), False), None)

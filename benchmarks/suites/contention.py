@@ -4,7 +4,9 @@ import multiprocessing
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -57,6 +59,17 @@ def busy_thread():
         thread.join()
 
 
+def after_io(hit):
+    """Return the mean microseconds of a hit that follows a wait for I/O, as a request's does."""
+    taken = []
+    for key in KEYS[:300]:
+        time.sleep(0.001)
+        started = time.perf_counter()
+        hit(key)
+        taken.append(time.perf_counter() - started)
+    return statistics.mean(taken) * 1e6
+
+
 def shared_peer(calls):
     """pyrate-limiter's bucket for several processes, which holds one key."""
     rate = pyrate_limiter.Rate(1_000_000, pyrate_limiter.Duration.MINUTE)
@@ -72,23 +85,29 @@ def shared_peer(calls):
 
 def import_milliseconds():
     script = "import time; t = time.perf_counter(); import tidegate; print(time.perf_counter() - t)"
-    runs = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(9)]
-    return statistics.median(runs) * 1e3
+    # An installed package has its bytecode, which the first run writes here.
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-I", "-X", f"pycache_prefix={cache}", "-c", script]
+        runs = [float(subprocess.check_output(command)) for _ in range(10)]
+    return statistics.median(runs[1:]) * 1e3
 
 
 def rows():
     for kind in ("memory", "local"):
         with fresh_store() as local:
             store = local if kind == "local" else open_store("memory://")
-            works = {
-                "tidegate": each(Limiter("api", "1000/minute", store=store).hit, KEYS),
-                PEER: each(throttled_hit("gcra", 1000, "minute"), KEYS),
+            hits = {
+                "tidegate": Limiter("api", "1000/minute", store=store).hit,
+                PEER: throttled_hit("gcra", 1000, "minute"),
             }
+            works = {name: each(hit, KEYS) for name, hit in hits.items()}
             threaded = {name: in_threads(work) for name, work in works.items()}
             yield against_fastest(f"`{kind}://`: 8 threads", race(threaded, 8 * len(KEYS), 5))
             with busy_thread():
                 times = race(works, len(KEYS), 5)
-            yield against_fastest(f"`{kind}://`: beside a busy thread", times)
+                spaced = {name: after_io(hit) for name, hit in hits.items()}
+            yield against_fastest(f"`{kind}://`: beside a busy thread, in a tight loop", times)
+            yield against_fastest(f"`{kind}://`: beside a busy thread, after I/O", spaced)
 
     with fresh_store():
         hit = Limiter("api", "1000000/minute").hit

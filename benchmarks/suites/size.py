@@ -1,5 +1,6 @@
 """Memory, time and the longest pause as a store fills with live token-bucket keys."""
 
+import logging
 import multiprocessing
 import os
 import time
@@ -20,6 +21,7 @@ def resident_bytes():
 
 def fill(name, keys, flood=0):
     """Return bytes a key, microseconds a hit, and the longest hit in milliseconds."""
+    logging.getLogger("tidegate").setLevel(logging.ERROR)
     with fresh_store() as local:
         if name == PEER:
             hit = throttled_hit("gcra", 10, "day")

@@ -18,6 +18,7 @@ from lmdb import verify
 from tests.support.processes import wait_until
 from tidegate import ConfigError, Limiter, StoreError, hit_all, open_store
 from tidegate.stores import local_checks, local_directory, local_files, sweeper
+from tidegate.testing import FakeClock
 from tidegate.testing.contract import StoreContract
 
 ENVIRONMENT = {name: value for name, value in os.environ.items() if "TIDEGATE" not in name}
@@ -385,3 +386,25 @@ def test_remembered_digests_are_bounded_and_change_no_count(url, monkeypatch):
         passed += sum(bool(limiter.hit(str(number % 200))) for limiter in limiters)
         assert sum(map(len, store._recent.values())) <= 10
     assert passed == 2 * 200 * 3
+
+
+def test_a_stall_beside_another_thread_shortens_turns_during_writes_only(url, monkeypatch):
+    clock, intervals = FakeClock(), []
+    monkeypatch.setattr(
+        clock, "time_ns", lambda: intervals.append(sys.getswitchinterval()) or 10**18
+    )
+    limiter, usual = (
+        Limiter("api", "50/day", store=open_store(url, clock=clock)),
+        sys.getswitchinterval(),
+    )
+    assert limiter.hit("k")
+    with monkeypatch.context() as crowded:
+        stat = os.stat
+        crowded.setattr(os, "stat", lambda *a, **k: time.sleep(0.002) or stat(*a, **k))
+        crowded.setattr(threading, "active_count", lambda: 2)
+        time.sleep(0.02)
+        assert limiter.hit("k")
+    time.sleep(0.02)
+    assert sum(bool(limiter.hit("k")) for _ in range(100)) == 48
+    assert intervals[0] == usual == sys.getswitchinterval()
+    assert max(intervals[-100:]) < usual / 10

@@ -54,7 +54,10 @@ class Admit(Operation[tuple[bool, list[Outcome]]]):
 
     def __init__(self, claims: Sequence[Claim]) -> None:
         self.claims = claims
-        self.keys = [(claim[0].name, claim[1]) for claim in claims]
+        keys: list[Key] = []
+        self.keys = keys
+        for terms, key, _, _ in claims:
+            keys.append((terms.name, key))
 
     def apply(
         self, records: Sequence[bytes], now: int

@@ -49,9 +49,15 @@ def decide(claims: Sequence[PlanClaim]) -> Decision:
     The first claim's outage policy applies. If the decision has `waited` above 0, it is a
     reservation, and the caller must wait its turn.
     """
-    if len(claims) == 1 and (decision := _by_shortcut(*claims[0])) is not None:
+    if len(claims) == 1 and (decision := _by_shortcut(claims[0])) is not None:
         return decision
-    return _conclude(claims, *claims[0][0].backend.run(Admit(claims)))
+    return by_operation(claims)
+
+
+def by_operation(claims: Sequence[PlanClaim]) -> Decision:
+    """Decide without trying the store's shortcut."""
+    result, mode = claims[0][0].backend.run(Admit(claims))
+    return _conclude(claims, result, mode)
 
 
 async def adecide(claims: Sequence[PlanClaim]) -> Decision:
@@ -59,9 +65,10 @@ async def adecide(claims: Sequence[PlanClaim]) -> Decision:
     if not backend.store.remote:
         return decide(claims)
     # A network store's shortcut does no I/O: it only repeats a refusal that it remembers.
-    if len(claims) == 1 and (decision := _by_shortcut(*claims[0])) is not None:
+    if len(claims) == 1 and (decision := _by_shortcut(claims[0])) is not None:
         return decision
-    return _conclude(claims, *await backend.arun(Admit(claims)))
+    result, mode = await backend.arun(Admit(claims))
+    return _conclude(claims, result, mode)
 
 
 def give_back(decision: Decision) -> None:
@@ -79,7 +86,8 @@ def refusal_flags(plan: Plan) -> int:
     return UNCHARGED | (SHADOWED if plan.shadow else REFUSED)
 
 
-def _by_shortcut(plan: Plan, key: str, cost: int, patience: int) -> Decision | None:
+def _by_shortcut(claim: PlanClaim) -> Decision | None:
+    plan, key, cost, patience = claim
     # The shortcut would start a block where this claim would rather wait.
     if not 0 < cost <= plan.shortcut_cost or (patience and plan.block):
         return None
@@ -102,9 +110,10 @@ def _conclude(
     claims: Sequence[PlanClaim], result: tuple[bool, list[Outcome]], mode: Mode
 ) -> Decision:
     admitted, outcomes = result
-    parts = []
-    for (plan, key, cost, patience), outcome in zip(claims, outcomes, strict=True):
-        refused = outcome[0] > patience or mode & (UNAVAILABLE | BUSY)
+    parts: list[Decision] = []
+    for plan, key, cost, patience in claims:
+        outcome = outcomes[len(parts)]
+        refused = outcome[0] > patience or (mode and mode & (UNAVAILABLE | BUSY))
         if refused:
             flags = refusal_flags(plan)
         elif not admitted:
@@ -115,7 +124,7 @@ def _conclude(
         if refused or (observers and admitted):
             announce(part)
         parts.append(part)
-    return join(parts)
+    return part if len(parts) == 1 else join(parts)
 
 
 def _refunds(decision: Decision) -> Iterator[tuple[Backend, Refund]]:

@@ -139,24 +139,22 @@ def join(parts: list[Decision]) -> Decision:
     """Speak for the part that binds: the longest wait on a refusal, or else the least left."""
     if len(parts) == 1:
         return parts[0]
-    refusals = [part for part in parts if part._flags & REFUSED]
-    binding = max(refusals, key=_wait) if refusals else min(parts, key=_slack)
+    binding, tightest = parts[0], None
+    for part in parts:
+        if part._flags & REFUSED:
+            slack = -1, -part._outcome[0], 0
+        else:
+            _, left, reset = figures(part)
+            # A limit in shadow holds nobody back, so it binds only where there is no other.
+            slack = part._plan.shadow, left, -reset
+        if tightest is None or slack < tightest:
+            binding, tightest = part, slack
     joint = make_decision(
         binding._plan, binding._key, binding._cost, binding._outcome, binding._flags | JOINT
     )
     joint._figures = binding._figures
     joint._parts = tuple(parts)
     return joint
-
-
-def _wait(part: Decision) -> int:
-    return part._outcome[0]
-
-
-def _slack(part: Decision) -> tuple[bool, int, int]:
-    _, left, reset = figures(part)
-    # A limit in shadow holds nobody back, so it binds only where there is no other.
-    return part._plan.shadow, left, -reset
 
 
 def figures(decision: Decision) -> tuple[Rate, int, int]:

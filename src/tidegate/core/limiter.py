@@ -14,6 +14,7 @@ from tidegate.core.deciding import (
     PlanClaim,
     adecide,
     agive_back,
+    by_operation,
     check_cost,
     check_key,
     decide,
@@ -105,7 +106,7 @@ class Limiter:
                 if wait or observers:
                     announce(decision)
                 return decision
-        return decide(((plan, check_key(key), check_cost(cost), 0),))
+        return by_operation((self._claim(key, cost, rate),))
 
     async def ahit(self, key: str, cost: int = 1, *, rate: str | None = None) -> Decision:
         if not self._backend.store.remote:
@@ -247,7 +248,7 @@ def _claims(hits: Sequence[Hit]) -> list[PlanClaim]:
     claims: dict[tuple[str, str], PlanClaim] = {}
     for hit in hits:
         if not (
-            isinstance(hit, tuple | list) and 2 <= len(hit) <= 3 and isinstance(hit[0], Limiter)
+            isinstance(hit, (tuple, list)) and 1 < len(hit) < 4 and isinstance(hit[0], Limiter)
         ):
             raise TypeError("hit_all takes (limiter, key) and (limiter, key, cost) tuples")
         limiter, first = hit[0], hits[0][0]

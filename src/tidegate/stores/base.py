@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from hashlib import blake2s
 from typing import ClassVar, TypeVar
-from urllib.parse import parse_qsl
 
 from tidegate.algorithms.admission import Terms
 from tidegate.algorithms.operations import Key, Operation, Outcome
@@ -76,7 +75,7 @@ class Store(ABC):
 
     def digest(self, key: Key) -> bytes:
         """Return all that a store outside the process may see of `key`."""
-        hasher = self.hasher(key[0]).copy()
+        hasher = (self._hashers.get(key[0]) or self.hasher(key[0])).copy()
         hasher.update(key[1].encode("utf-8", "surrogatepass"))
         return hasher.digest()
 
@@ -86,6 +85,8 @@ class Store(ABC):
 
 def url_options(url: str, known: Collection[str]) -> dict[str, str]:
     """Return the options after a store URL's `?`, refusing any that is not `known`."""
+    from urllib.parse import parse_qsl  # noqa: PLC0415 - a tenth of the time to import tidegate
+
     options = dict(parse_qsl(url.partition("?")[2], keep_blank_values=True))
     for name in options:
         if name not in known:

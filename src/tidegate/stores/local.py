@@ -19,6 +19,7 @@ from tidegate.algorithms.record import BLOCKED
 from tidegate.errors import ConfigError, StoreError
 from tidegate.stores.base import DIGEST_SIZE, Shortcut, Store, url_options
 from tidegate.stores.clock import Clock
+from tidegate.stores.local_crowding import short_turns
 from tidegate.stores.local_directory import default_directory, refuse_if_foreign
 from tidegate.stores.local_files import files_at
 from tidegate.stores.sweeper import Sweeper
@@ -55,6 +56,9 @@ class LocalStore(Store):
         self._recent_count = 0
 
     def run(self, operation: Operation[T]) -> T:
+        if monotonic() < self._files.crowding.until:
+            with short_turns():
+                return self._transact(self._apply, operation)
         return self._transact(self._apply, operation)
 
     def shortcut(self, terms: Terms) -> Shortcut:
@@ -74,7 +78,7 @@ class LocalStore(Store):
             # Two `with` blocks would add a tenth to the whole hit.
             try:
                 lock.acquire()
-                if monotonic() >= files.checked_until:
+                if monotonic() >= files.checked_until and not files.confirm():
                     return None
                 txn = files.env.begin(None, None, True)
                 record = txn.get(digest)
@@ -179,8 +183,10 @@ class LocalStore(Store):
         now = self.clock.time_ns() // 1000
         if self._sweeper.countdown <= 0:
             self._sweep(txn, now, self._most(txn))
-        digests = [self.digest(key) for key in operation.keys]
-        records = [txn.get(digest, b"") for digest in digests]
+        digests, records = [], []
+        for key in operation.keys:
+            digests.append(digest := self.digest(key))
+            records.append(txn.get(digest, b""))
         written, result = operation.apply(records, now)
         for index, record in enumerate(written):
             if record == records[index]:

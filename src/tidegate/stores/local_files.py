@@ -20,6 +20,7 @@ import lmdb
 from tidegate.errors import StoreError
 from tidegate.stores.forks import ForkSafe
 from tidegate.stores.local_checks import damage_at_rest, is_whole, seal
+from tidegate.stores.local_crowding import Crowding
 from tidegate.stores.local_directory import DATA_FILE, LOCK_FILE, claim_directory
 
 _FIRST_SIZE = 256 << 10
@@ -46,6 +47,7 @@ class LocalFiles(ForkSafe):
     def __init__(self, path: str) -> None:
         super().__init__()
         self.path = path
+        self.crowding = Crowding()
         self.checked_until = 0.0
         """The monotonic time until which `env` may be used without calling `ready`."""
         self.size = 0
@@ -57,10 +59,17 @@ class LocalFiles(ForkSafe):
         self._identity: tuple[int, int] | None = None
         self._announced = False
 
+    def confirm(self) -> bool:
+        """Return whether a shortcut may use `env`, and if so trust it for a while."""
+        now = time.monotonic()
+        if self._data is None or now < self.crowding.until or not self._is_current():
+            return False
+        self.checked_until = now + _CHECK_SECONDS
+        return True
+
     def ready(self, create: bool) -> None:
         """Make `env` the environment that is at `path` now."""
-        now = time.monotonic()
-        if now < self.checked_until:
+        if time.monotonic() < self.checked_until:
             return
         if self._data is None:
             self._open(create, quietly=False)
@@ -68,7 +77,8 @@ class LocalFiles(ForkSafe):
             self.close()
             self._tell(logging.WARNING, "was deleted or damaged, so its counts start again")
             self._open(create, quietly=True)
-        self.checked_until = now + _CHECK_SECONDS
+        if (now := time.monotonic()) >= self.crowding.until:
+            self.checked_until = now + _CHECK_SECONDS
 
     def recover(self, error: lmdb.Error) -> None:
         """Deal with a failed transaction so that it can be tried again, or raise StoreError."""
@@ -189,10 +199,12 @@ class LocalFiles(ForkSafe):
         self.size = size
 
     def _is_current(self) -> bool:
+        started = time.monotonic()
         try:
             data, lock = os.stat(self._data_path), os.stat(self._lock_path)
         except OSError:
             return False
+        self.crowding.note(started)
         intact = data.st_size >= self.size and lock.st_size > 0
         return intact and (data.st_ino, lock.st_ino) == self._identity
 

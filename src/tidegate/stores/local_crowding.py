@@ -1,0 +1,44 @@
+"""Keeps a busy thread in one worker from holding up every worker on the host.
+
+Each LMDB call lets go of the GIL. A thread that takes it then keeps it for the switch interval,
+5 ms, and meanwhile this process still holds the store's write lock. So once such a wait has been
+seen, the interval is cut short for the few microseconds that each transaction lasts.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+_STALL = 0.001
+_REMEMBERED_FOR = 10.0
+_SHORT_INTERVAL = 0.000_05
+
+
+class Crowding:
+    def __init__(self) -> None:
+        self.until = 0.0
+        """The monotonic time until which transactions should run under `short_turns`."""
+
+    def note(self, started: float) -> None:
+        """Judge by a quick call, made at `started`, that also let go of the GIL."""
+        now = monotonic()
+        if now - started > _STALL and threading.active_count() > 1:
+            self.until = now + _REMEMBERED_FOR
+
+
+@contextmanager
+def short_turns() -> Iterator[None]:
+    usual = sys.getswitchinterval()
+    if usual < 2 * _SHORT_INTERVAL:  # another store's transaction will put it back
+        yield
+        return
+    try:
+        sys.setswitchinterval(_SHORT_INTERVAL)
+        yield
+    finally:
+        # It is cut down to whole microseconds, and would otherwise lose one each time.
+        sys.setswitchinterval(usual + 1e-7)

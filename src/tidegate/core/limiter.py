@@ -106,6 +106,8 @@ class Limiter:
                 if wait or observers:
                     announce(decision)
                 return decision
+            if type(key) is str:
+                return by_operation(((plan, key, cost, 0),))
         return by_operation((self._claim(key, cost, rate),))
 
     async def ahit(self, key: str, cost: int = 1, *, rate: str | None = None) -> Decision:

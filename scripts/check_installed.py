@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
 USES = {
     "redis": "redis://127.0.0.1",
     "postgresql": "postgresql://127.0.0.1/app",
@@ -27,7 +35,7 @@ USES = {
     "prometheus": "tidegate.metrics.prometheus",
     "opentelemetry": "tidegate.metrics.opentelemetry",
     "cli": ["check", "--policy", "policy.toml", "--store", "memory://"],
-    "serve": ["serve", "--policy", "policy.toml", "--port", "0"],
+    "serve": ["serve", "--policy", "policy.toml", "--port", free_port()],
 }
 
 

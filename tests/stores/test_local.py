@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 from lmdb import verify
 
-from tests.support.processes import wait_until
+from tests.support.processes import in_fork, wait_until
 from tidegate import ConfigError, Limiter, StoreError, hit_all, open_store
 from tidegate.stores import local_checks, local_directory, local_files, sweeper
 from tidegate.testing import FakeClock
@@ -408,3 +408,16 @@ def test_a_stall_beside_another_thread_shortens_turns_during_writes_only(url, mo
     assert sum(bool(limiter.hit("k")) for _ in range(100)) == 48
     assert intervals[0] == usual == sys.getswitchinterval()
     assert max(intervals[-100:]) < usual / 10
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*")
+def test_a_child_forked_during_short_turns_does_not_keep_them(url):
+    store, usual = open_store(url), sys.getswitchinterval()
+    store._files.crowding.until = time.monotonic() + 60
+    writer = threading.Thread(target=Limiter("api", "5/day", store=store).peek, args=["k"])
+    with store._files.lock:
+        writer.start()
+        wait_until(lambda: sys.getswitchinterval() < usual, "the writer")
+        kept_usual = in_fork(lambda: sys.getswitchinterval() == usual)
+    writer.join()
+    assert kept_usual

@@ -35,6 +35,19 @@ def wait_until(condition, what, seconds=30):
     return result
 
 
+def in_fork(function):
+    """Return what `function` returns in a forked child, a number below 255."""
+    if not (child := os.fork()):
+        result = 255
+        try:
+            result = int(function())
+        finally:
+            os._exit(result)
+    result = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert 0 <= result < 255, "the forked child failed"
+    return result
+
+
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0

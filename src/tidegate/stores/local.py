@@ -19,7 +19,6 @@ from tidegate.algorithms.record import BLOCKED
 from tidegate.errors import ConfigError, StoreError
 from tidegate.stores.base import DIGEST_SIZE, Shortcut, Store, url_options
 from tidegate.stores.clock import Clock
-from tidegate.stores.local_crowding import short_turns
 from tidegate.stores.local_directory import default_directory, refuse_if_foreign
 from tidegate.stores.local_files import files_at
 from tidegate.stores.sweeper import Sweeper
@@ -57,7 +56,7 @@ class LocalStore(Store):
 
     def run(self, operation: Operation[T]) -> T:
         if monotonic() < self._files.crowding.until:
-            with short_turns():
+            with self._files.crowding.short_turns():
                 return self._transact(self._apply, operation)
         return self._transact(self._apply, operation)
 

@@ -22,6 +22,7 @@ class Crowding:
     def __init__(self) -> None:
         self.until = 0.0
         """The monotonic time until which transactions should run under `short_turns`."""
+        self._usual = 0.0
 
     def note(self, started: float) -> None:
         """Judge by a quick call, made at `started`, that also let go of the GIL."""
@@ -29,16 +30,25 @@ class Crowding:
         if now - started > _STALL and threading.active_count() > 1:
             self.until = now + _REMEMBERED_FOR
 
-
-@contextmanager
-def short_turns() -> Iterator[None]:
-    usual = sys.getswitchinterval()
-    if usual < 2 * _SHORT_INTERVAL:  # another store's transaction will put it back
-        yield
-        return
-    try:
-        sys.setswitchinterval(_SHORT_INTERVAL)
-        yield
-    finally:
+    @contextmanager
+    def short_turns(self) -> Iterator[None]:
+        usual = sys.getswitchinterval()
+        if _is_short(usual):  # another transaction will put it back
+            yield
+            return
         # It is cut down to whole microseconds, and would otherwise lose one each time.
-        sys.setswitchinterval(usual + 1e-7)
+        self._usual = usual + 1e-7
+        try:
+            sys.setswitchinterval(_SHORT_INTERVAL)
+            yield
+        finally:
+            sys.setswitchinterval(self._usual)
+
+    def after_fork(self) -> None:
+        """The thread that would have put the interval back does not exist in a child."""
+        if self._usual and _is_short(sys.getswitchinterval()):
+            sys.setswitchinterval(self._usual)
+
+
+def _is_short(interval: float) -> bool:
+    return interval < 2 * _SHORT_INTERVAL

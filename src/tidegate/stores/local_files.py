@@ -108,7 +108,11 @@ class LocalFiles(ForkSafe):
             self._data.close()
             self._data = None
 
-    after_fork = __del__ = close
+    __del__ = close
+
+    def after_fork(self) -> None:
+        self.close()
+        self.crowding.after_fork()
 
     def share(self) -> int:
         """Return how many bytes of records its file system has room for, or 0 if it has no size."""

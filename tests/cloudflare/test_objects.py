@@ -3,17 +3,15 @@ import gc
 import json
 import logging
 import os
-import subprocess
-import sys
 import time
 import traceback
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.cloudflare import TOKEN, Workerd
 from tests.support.processes import free_port, wait_until
+from tests.support.stores import tell, workers
 from tidegate import ConcurrencyLimiter, ConfigError, Limiter, LoginGuard, StoreError
 from tidegate import RateLimitExceeded as Exceeded
 from tidegate.stores import swap
@@ -28,7 +26,7 @@ from tidegate import Limiter, open_store
 
 url, threads = sys.argv[1], int(sys.argv[2])
 limiter = Limiter("race", "100/year", store=open_store(url, timeout=20), on_outage="raise")
-print(flush=True)
+print("ready", flush=True)
 input()
 with ThreadPoolExecutor(threads) as pool:
     print(json.dumps([bool(decision) for decision in pool.map(limiter.hit, ["k"] * 50)]))
@@ -58,13 +56,8 @@ def strict(store, rate="5/day", **options):
 def test_four_processes_admit_the_limit_in_under_two_trips_a_decision(
     faulty, prefix, threads, record_property
 ):
-    command = [sys.executable, "-c", RACER, faulty.url + prefix, str(threads)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    racers = [subprocess.Popen(command, **pipes) for _ in range(4)]
-    for racer in racers:
-        racer.stdout.readline()
-    with ThreadPoolExecutor(4) as pool:
-        outputs = list(pool.map(lambda racer: racer.communicate("\n")[0], racers))
+    with workers(4, RACER, faulty.url + prefix, threads) as racers:
+        outputs = tell(racers)
     decisions = [allowed for output in outputs for allowed in json.loads(output)]
     assert (len(decisions), sum(decisions)) == (200, 100)
     trips = faulty.count("trips") / 200

@@ -1,7 +1,6 @@
 import asyncio
 import gc
 import math
-import os
 import subprocess
 import sys
 import threading
@@ -12,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.processes import wait_until
+from tests.support.processes import in_fork, wait_until
 from tests.support.stores import FaultyStore
 from tidegate import (
     ConcurrencyLimiter,
@@ -224,19 +223,17 @@ class TestLeases:
     @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
     def test_a_forked_child_renews_its_own_slots_and_leaves_its_parents(self, tidegate_clock):
         limiter = ConcurrencyLimiter("jobs", 1, lease=0.2)
+
+        def child():
+            inherited.release()
+            with limiter.slot("child"):
+                parents = stored(limiter, "parent")
+                tidegate_clock.advance(1)
+                wait_until(lambda: stored(limiter, "child"), "renewal")
+            return parents
+
         with limiter.slot("parent") as inherited:
-            if (child := os.fork()) == 0:
-                code = 1
-                try:
-                    inherited.release()
-                    assert stored(limiter, "parent") == 1
-                    with limiter.slot("child"):
-                        tidegate_clock.advance(1)
-                        wait_until(lambda: stored(limiter, "child"), "renewal")
-                    code = 0
-                finally:
-                    os._exit(code)
-            assert os.waitpid(child, 0)[1] == 0
+            assert in_fork(child) == 1
 
     def test_threads_live_only_while_slots_are_held(self):
         program = """

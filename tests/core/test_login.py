@@ -14,7 +14,6 @@ from tidegate import ConfigError, LoginGuard, RateLimitExceeded, StoreError, obs
 from tidegate.algorithms import guesses
 from tidegate.algorithms.operations import Edit, Read
 from tidegate.algorithms.record import BLOCKED, expiry, mark, weight
-from tidegate.core.gauge import hides_quota
 from tidegate.core.login import normalize_username
 from tidegate.testing import FakeClock
 
@@ -338,7 +337,6 @@ class TestIdentity:
         assert [decision.remaining for decision in seen[:6]] == [4, 3, 2, 1, 0, 0]
         assert list(map(repr, seen[:6])) == list(map(repr, seen[6:12]))
         assert not seen[5]
-        assert hides_quota(seen[5])
         assert f"'login' refused {HOME}" in caplog.text
         assert "alice" not in caplog.text
 

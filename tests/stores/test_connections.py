@@ -14,8 +14,8 @@ import pytest
 
 from tests.support.memcached import Memcached
 from tests.support.postgresql import PASSWORD, PgBouncer, PostgreSQL
-from tests.support.processes import wait_until
-from tests.support.stores import opened, tell, workers
+from tests.support.processes import in_fork, wait_until
+from tests.support.stores import left_after_both_hits, opened, tell, workers
 from tidegate import Limiter, open_store
 from tidegate.errors import StoreError
 
@@ -229,15 +229,7 @@ def test_a_forked_child_leaves_the_parents_connections_alone(server, name):
     with relay(server, count) as url, opened(url) as store:
         limiter = Limiter(name, "5/day", store=store, on_outage="raise")
         assert limiter.hit("k")
-        if not (child := os.fork()):
-            left = 0
-            try:
-                limiter.hit("k")
-                left = asyncio.run(limiter.ahit("k")).remaining
-                store.close()
-            finally:
-                os._exit(left)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+        assert in_fork(lambda: left_after_both_hits(limiter)) == 2
         assert limiter.hit("k").remaining == 1
     assert len(connections) == 2
 

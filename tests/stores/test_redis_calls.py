@@ -1,7 +1,6 @@
 """What a call to Redis costs, and how calls behave beside each other."""
 
 import asyncio
-import os
 import socket
 import socketserver
 import threading
@@ -12,9 +11,9 @@ from contextlib import closing, contextmanager, suppress
 import pytest
 import uvloop
 
-from tests.support.processes import wait_until
+from tests.support.processes import in_fork, wait_until
 from tests.support.redis import RedisServer, hit_once
-from tests.support.stores import opened, tell, workers
+from tests.support.stores import left_after_both_hits, opened, tell, workers
 from tidegate import Limiter, hit_all, open_store
 from tidegate.algorithms.operations import Edit
 from tidegate.algorithms.record import LIMITED, MARK, mark, read_mark
@@ -262,15 +261,7 @@ async def test_a_forked_child_makes_its_own_connections(server):
     with opened(server.url) as store:
         limiter = Limiter("api", "9/day", store=store, on_outage="raise")
         assert limiter.hit("k") and await limiter.ahit("k")
-        if not (child := os.fork()):
-            left = 0
-            try:
-                limiter.hit("k")
-                left = asyncio.run(limiter.ahit("k")).remaining
-                store.close()
-            finally:
-                os._exit(left)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 5
+        assert in_fork(lambda: left_after_both_hits(limiter)) == 5
         assert (limiter.hit("k").remaining, (await limiter.ahit("k")).remaining) == (4, 3)
     assert server.client.info("stats")["total_connections_received"] == 4
 

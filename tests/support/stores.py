@@ -3,6 +3,7 @@
 Import `shared_url` or `exact_url`, with `servers`, into a test module to run it on each store.
 """
 
+import asyncio
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -69,6 +70,14 @@ def opened(url, clock=None):
         yield store
     finally:
         store.close()
+
+
+def left_after_both_hits(limiter):
+    """Hit from a thread and from a task, close the store, and return what remains."""
+    limiter.hit("k")
+    left = asyncio.run(limiter.ahit("k")).remaining
+    limiter.store.close()
+    return left
 
 
 @contextmanager

@@ -17,11 +17,6 @@ SHORT_WAIT = SECOND
 """The wait that is told when it depends on other callers, who may finish at any moment."""
 
 
-def hides_quota(decision: Decision) -> bool:
-    """Return whether a response may carry only Retry-After, as a refused login's does."""
-    return decision.rates[0].algorithm == LOGIN
-
-
 class Gauge(Plan):
     """A plan that no store runs. It only carries figures that were worked out elsewhere."""
 

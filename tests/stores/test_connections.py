@@ -19,6 +19,8 @@ from tests.support.stores import left_after_both_hits, opened, tell, workers
 from tidegate import Limiter, open_store
 from tidegate.errors import StoreError
 
+POSTGRESQL_GOODBYE = b"X\0\0\0\4"
+
 RACER = """
 import asyncio, sys
 from concurrent.futures import ThreadPoolExecutor
@@ -178,7 +180,9 @@ async def test_tasks_share_a_trip_that_leaves_the_loop_free(server, name):
     writes, loop = [], asyncio.get_running_loop()
 
     def wait_for_the_loop(request):
-        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(20)
+        # The goodbye is sent as the test ends, and its loop with it.
+        if request != POSTGRESQL_GOODBYE:
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(20)
         writes.append(is_write(request))
 
     with relay(server, wait_for_the_loop) as url, opened(url) as store:

@@ -11,7 +11,7 @@ from asgiref.wsgi import WsgiToAsgi
 
 from tests.web.sites import Site, Visit, call_wsgi, environ_for, http_scope, let_tasks_run
 from tidegate import LoginGuard, Rule, client_ip, header
-from tidegate.web import asgi, wsgi
+from tidegate.web import asgi, decision_for, wsgi
 
 
 def test_importing_the_middleware_loads_no_framework():
@@ -181,3 +181,20 @@ def test_a_wsgi_generator_starts_late_streams_and_is_closed():
     assert (next(chunks), events) == (b"a", ["2", b"a"])
     body.close()
     assert events == ["2", b"a", "closed"]
+
+
+async def test_a_task_that_outlives_its_request_still_knows_the_client():
+    kept = []
+
+    async def app(scope, receive, send):
+        kept.append(scope)
+        await send({"type": "http.response.start", "status": 200})
+
+    async def send(message):
+        pass
+
+    headers = [(b"x-forwarded-for", b"192.0.2.7")]
+    scope = {"type": "http", "path": "/", "client": ("10.0.0.1", 5000), "headers": headers}
+    await asgi.RateLimitMiddleware(app, "5/day", trusted_proxies=["10.0.0.1"])(scope, None, send)
+    assert (client_ip(kept[0]), decision_for(kept[0]).remaining) == ("192.0.2.7", 4)
+    assert "tidegate" not in scope

@@ -49,17 +49,15 @@ class RateLimitMiddleware:
         if request is not None:
             await self._inside_another(scope, request, receive, send)
             return
-        # A copy would hide from outer middleware what the app adds, such as its route. So our
-        # one key goes into the scope itself, and is gone again before they next see it.
-        describe, app = self._describe, self.app
-        request = scope[KEY] = describe(scope, receive)
-        exchange = Exchange(request, send, True)
+        inner = {**scope}
+        request = inner[KEY] = self._describe(inner, receive)
+        exchange = Exchange(request, send, scope, True)
         try:
             rest = self.engine.begin(request, None, AWAITING)
             refusal = None if rest is None else await rest
             if refusal is None:
                 try:
-                    await app(scope, request.receive, exchange.send)
+                    await self.app(inner, request.receive, exchange.send)
                 except RateLimitExceeded as error:
                     if exchange.started:
                         raise
@@ -68,14 +66,16 @@ class RateLimitMiddleware:
                 decision, exchange.raised = exchange.raised, None
                 refusal = await (request.engine or self.engine).arefuse(request, decision)
             if refusal is not None:
-                await send_refusal(refusal, scope, request.receive, exchange.send)
+                await send_refusal(refusal, inner, request.receive, exchange.send)
         except Exception:
+            exchange.share_scope()
             await self.engine.asettle(request, 500)
             raise
         finally:
-            del scope[KEY]
             if request.held or request.unsettled or request.inbox:
                 await exchange.close()
+            # The scope and the request refer to each other, which only the collector would undo.
+            request.scope = scope
 
     async def _inside_another(
         self, scope: Scope, request: ASGIRequest, receive: Receive, send: Send
@@ -108,30 +108,41 @@ def _under_root_path(root_path: str, scope: Scope, receive: Receive) -> ASGIRequ
 class Exchange:
     """Passes a response on, unbuffered, adding the headers and freeing slots when it ends."""
 
-    __slots__ = ("_refuses", "_request", "_send", "_watcher", "raised", "started")
+    __slots__ = ("_outer_scope", "_refuses", "_request", "_send", "_watcher", "raised", "started")
 
-    def __init__(self, request: ASGIRequest, send: Send, refuses: bool = False) -> None:
+    def __init__(
+        self, request: ASGIRequest, send: Send, outer_scope: Scope, refuses: bool = False
+    ) -> None:
         self._refuses = refuses
         self._request = request
         self._send = send
+        self._outer_scope = outer_scope
         self._watcher: asyncio.Future[None] | None = None
         self.started = False
         self.raised: Decision | None = None
         """A refusal that the app raised. With `refuses`, the owner is to answer it."""
 
     async def send(self, message: Message) -> None:
+        if not self.started and (self.raised is not None or message.get("status") == 500):
+            # A Starlette app inside this one sends its error page while it handles the exception.
+            if self._refuses and isinstance(error := sys.exception(), RateLimitExceeded):
+                self.raised = error.decision
+            if self.raised is not None:
+                return
         request = self._request
-        if not self.started:
-            if self.raised is not None or message.get("status") == 500:
-                # A Starlette app inside this one sends its error page as it handles the exception.
-                if self._refuses and isinstance(error := sys.exception(), RateLimitExceeded):
-                    self.raised = error.decision
-                if self.raised is not None:
-                    return
-            if not request.unsettled and message["type"] in _STARTS:
-                message = self._start(message)
-        send = self._send_and_account if request.unsettled or request.held else self._send
-        await send(message)
+        if request.unsettled or request.held:
+            await self._send_and_account(message)
+            return
+        if not self.started and message["type"] in _STARTS:
+            message = self._start(message)
+        await self._send(message)
+
+    def share_scope(self) -> None:
+        """Let middleware further out see what the app put in our copy, such as its route."""
+        outer, inner = self._outer_scope, self._request.scope
+        if outer is not inner and len(inner) > len(outer) + 1:
+            outer.update(inner)
+            del outer[KEY]
 
     async def close(self) -> None:
         request = self._request
@@ -144,6 +155,7 @@ class Exchange:
 
     def _start(self, message: Message) -> Message:
         self.started = True
+        self.share_scope()
         request = self._request
         ours = request.engine.byte_headers(request) if request.engine else None
         if not ours:

@@ -210,7 +210,7 @@ class _Responder:
             await self.app(scope, receive, send)
             return
         request = scope[KEY] = ASGIRequest(scope, receive)
-        exchange = Exchange(request, send)
+        exchange = Exchange(request, send, scope)
         try:
             await self.app(scope, request.receive, exchange.send)
         except Exception:

@@ -17,7 +17,7 @@ from lmdb import verify
 
 from tests.support.processes import in_fork, wait_until
 from tidegate import ConfigError, Limiter, StoreError, hit_all, open_store
-from tidegate.stores import local_checks, local_directory, local_files, sweeper
+from tidegate.stores import local_checks, local_crowding, local_directory, local_files, sweeper
 from tidegate.testing import FakeClock
 from tidegate.testing.contract import StoreContract
 
@@ -389,6 +389,7 @@ def test_remembered_digests_are_bounded_and_change_no_count(url, monkeypatch):
 
 
 def test_a_stall_beside_another_thread_shortens_turns_during_writes_only(url, monkeypatch):
+    monkeypatch.setattr(local_crowding, "_SHORTEST_SPELL", 60)
     clock, intervals = FakeClock(), []
     monkeypatch.setattr(
         clock, "time_ns", lambda: intervals.append(sys.getswitchinterval()) or 10**18
@@ -421,3 +422,15 @@ def test_a_child_forked_during_short_turns_does_not_keep_them(url):
         kept_usual = in_fork(lambda: sys.getswitchinterval() == usual)
     writer.join()
     assert kept_usual
+
+
+def test_one_stall_is_soon_forgotten_and_recurring_ones_are_not(monkeypatch):
+    crowding, now = local_crowding.Crowding(), [100.0]
+    monkeypatch.setattr(local_crowding, "monotonic", lambda: now[0])
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    spells = []
+    for quiet in (0, 0, 0, 0, 0, 0, 0, 60):
+        now[0] = max(now[0], crowding.until) + quiet + 0.005
+        crowding.note(now[0] - 0.005)
+        spells.append(crowding.until - now[0])
+    assert spells == pytest.approx([0.025, 0.1, 0.4, 1.6, 6.4, 10, 10, 0.025])

@@ -14,7 +14,8 @@ from contextlib import contextmanager
 from time import monotonic
 
 _STALL = 0.001
-_REMEMBERED_FOR = 10.0
+_SHORTEST_SPELL = 0.025
+_LONGEST_SPELL = 10.0
 _SHORT_INTERVAL = 0.000_05
 
 
@@ -22,13 +23,17 @@ class Crowding:
     def __init__(self) -> None:
         self.until = 0.0
         """The monotonic time until which transactions should run under `short_turns`."""
+        self._spell = 0.0
         self._usual = 0.0
 
     def note(self, started: float) -> None:
         """Judge by a quick call, made at `started`, that also let go of the GIL."""
         now = monotonic()
         if now - started > _STALL and threading.active_count() > 1:
-            self.until = now + _REMEMBERED_FOR
+            # Short turns make a hit slower, so a spell grows only while the stalls come back.
+            recurring = started - self.until < 4 * self._spell
+            self._spell = min(4 * self._spell, _LONGEST_SPELL) if recurring else _SHORTEST_SPELL
+            self.until = now + self._spell
 
     @contextmanager
     def short_turns(self) -> Iterator[None]:

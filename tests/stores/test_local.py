@@ -429,8 +429,8 @@ def test_one_stall_is_soon_forgotten_and_recurring_ones_are_not(monkeypatch):
     monkeypatch.setattr(local_crowding, "monotonic", lambda: now[0])
     monkeypatch.setattr(threading, "active_count", lambda: 2)
     spells = []
-    for quiet in (0, 0, 0, 0, 0, 0, 0, 60):
+    for quiet in (0, 0.5, 0, 0, 60):
         now[0] = max(now[0], crowding.until) + quiet + 0.005
         crowding.note(now[0] - 0.005)
         spells.append(crowding.until - now[0])
-    assert spells == pytest.approx([0.025, 0.1, 0.4, 1.6, 6.4, 10, 10, 0.025])
+    assert spells == pytest.approx([0.1, 1, 10, 10, 0.1])

@@ -14,7 +14,8 @@ from contextlib import contextmanager
 from time import monotonic
 
 _STALL = 0.001
-_SHORTEST_SPELL = 0.025
+_RECURS_WITHIN = 1.0
+_SHORTEST_SPELL = 0.1
 _LONGEST_SPELL = 10.0
 _SHORT_INTERVAL = 0.000_05
 
@@ -31,8 +32,8 @@ class Crowding:
         now = monotonic()
         if now - started > _STALL and threading.active_count() > 1:
             # Short turns make a hit slower, so a spell grows only while the stalls come back.
-            recurring = started - self.until < 4 * self._spell
-            self._spell = min(4 * self._spell, _LONGEST_SPELL) if recurring else _SHORTEST_SPELL
+            recurring = self._spell and started - self.until < _RECURS_WITHIN
+            self._spell = min(10 * self._spell, _LONGEST_SPELL) if recurring else _SHORTEST_SPELL
             self.until = now + self._spell
 
     @contextmanager

@@ -250,3 +250,19 @@ def test_a_slow_reply_does_not_set_the_time_back(monkeypatch):
     for _ in range(3):
         assert limiter.hit("k")
     assert 0 <= HOUR + host[0] - table.trips[-1][0].now <= 1000
+
+
+@pytest.mark.parametrize(("host_error", "lag"), [(0, 1000), (HOUR, 400_000), (-HOUR, 400_000)])
+def test_a_slow_first_reply_yields_to_a_host_clock_that_fits_it(monkeypatch, host_error, lag):
+    table, host = Table(), [0]
+    monkeypatch.setattr(swap, "monotonic_ns", lambda: host[0] * 1000)
+    monkeypatch.setattr(swap, "time_ns", lambda: (2 * HOUR + host[0] + host_error) * 1000)
+
+    def send(swaps):
+        replies = [reply._replace(now=2 * HOUR + host[0]) for reply in Table.send(table, swaps)]
+        host[0] = 400_000
+        return replies
+
+    table.send = send
+    assert Limiter("api", "5/min", store=TableStore(table)).hit("k")
+    assert 2 * HOUR + 400_000 - table.trips[-1][0].now == lag

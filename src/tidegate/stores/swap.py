@@ -182,7 +182,12 @@ class SwapDriver:
         """A slow reply must not set the time back: hits stamped early would lapse early."""
         assert reply.now is not None, "a driver with no clock needs the server's time"
         least, most = reply.now - monotonic_ns() // 1000, reply.now - sent // 1000
-        known = least if self._server_lead is None else min(self._server_lead, most)
+        if self._server_lead is None:
+            # A first reply is often slow. This host's clock is nearer, if the reply allows it.
+            host_lead = (time_ns() - monotonic_ns()) // 1000
+            known = host_lead if host_lead <= most else least
+        else:
+            known = min(self._server_lead, most)
         self._server_lead = max(least, known - _DRIFT_A_TRIP)
 
     def _now(self) -> int:

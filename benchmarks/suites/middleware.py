@@ -111,6 +111,11 @@ def with_only_a_hit():
     return app
 
 
+async def empty_app(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200, "headers": []})
+    await send({"type": "http.response.body", "body": b""})
+
+
 def with_asgi_middleware(rules, **options):
     app = fastapi_app()
     app.add_middleware(asgi.RateLimitMiddleware, rules=rules, **options)
@@ -224,6 +229,14 @@ def rows():
         yield against_fastest("Time the ASGI middleware adds to a FastAPI request", times, 6)
         for name, taken in ours.items():
             yield Row(f"The same, {name}", taken)
+
+        times = added_time(
+            {
+                "tidegate": asgi_batches(loop, asgi.RateLimitMiddleware(empty_app, "2000/hour")),
+                "bare": asgi_batches(loop, empty_app, limited=False),
+            }
+        )
+        yield Row("The whole middleware, around an empty app", times["tidegate"])
 
         times = added_time(
             {

@@ -90,6 +90,20 @@ def test_methods(site):
     assert statuses == [200, 200, 200, 429, 200]
 
 
+@pytest.mark.filterwarnings("ignore:Unknown REQUEST_METHOD")
+@pytest.mark.parametrize("method", ["PROPFIND", "MKCALENDAR", "VERSION-CONTROL", "PURGE", "QUERY"])
+def test_extension_methods(site, method):
+    app = site([Rule("extension", "0/minute", methods=method.lower())])
+    assert [app.get("/", method).status, app.get().status] == [429, 200]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path"), [("/a,b", "/a,b"), ("/my files", "/my files"), ("/a%2C/b", "/a,/b")]
+)
+def test_one_path_may_hold_a_comma_or_a_space(site, pattern, path):
+    assert site([Rule("a", "0/minute", path=pattern)]).get(path).status == 429
+
+
 def test_preflights_are_counted_apart_and_are_not_unlimited(site):
     app = site("10/minute")
     for _ in range(10):
@@ -318,7 +332,12 @@ def test_what_is_remembered_about_paths_is_bounded():
         ({"path": "/users/:id"}, "'{name}'"),
         ({"path": "/files/{rest:path}"}, "prefix already"),
         ({"path": []}, "path must be"),
-        ({"methods": "*"}, "leave it out"),
+        *[({"path": f"/a{gap}/b"}, "looks like several") for gap in (", ", ",", " ", ";", "|")],
+        ({"cost": {"/a, /b": 2}}, "looks like several"),
+        *[({"methods": every}, "leave it out") for every in ("*", "ALL", ["any"], "")],
+        ({"methods": ["GET", "PSOT"]}, "'PSOT' is not a known HTTP method; did you mean 'POST'"),
+        ({"methods": "GET|POST"}, "not a known HTTP method"),
+        ({"methods": "UNSAFE"}, "not a known HTTP method"),
         ({"skip": True}, "function of the request"),
         ({"count": "errors"}, "'failures'"),
         ({"max_wait": -1}, "max_wait"),

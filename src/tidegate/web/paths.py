@@ -16,12 +16,18 @@ Pattern = tuple[str | None, ...]
 
 _PARAMETER = re.compile(r"\{[^{}]*\}")
 _FOREIGN = re.compile(r"[{}<>*?#^]|^:|^\.\.?$")
+_LIST = re.compile(r"[,;|](/|\s|$)|\s/")
 _IRREGULAR = re.compile(r"//|/\.|[;\\\s]")
 
 
 def parse_pattern(text: str) -> Pattern:
     if not isinstance(text, str) or not text.strip().startswith("/"):
         raise ConfigError(f"a path must start with a slash, like '/api', not {text!r}")
+    if _LIST.search(text.strip()):
+        raise ConfigError(
+            f"the path {text!r} looks like several; give each on its own, as in ['/a', '/b']. "
+            "If it is one, percent-encode the separator"
+        )
     segments = [segment for segment in text.strip().split("/") if segment]
     for segment in segments:
         if _FOREIGN.search(segment) and not _PARAMETER.fullmatch(segment):

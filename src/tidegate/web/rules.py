@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from difflib import get_close_matches
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -14,7 +15,7 @@ from tidegate.core.rates import Duration, parse_duration, parse_rates
 from tidegate.errors import ConfigError
 from tidegate.stores.base import Store
 from tidegate.web.paths import CostTable, covers, parse_pattern
-from tidegate.web.proxies import TOKEN, check_header_name
+from tidegate.web.proxies import check_header_name
 from tidegate.web.request import client_ip, request_of
 
 T = TypeVar("T")
@@ -25,6 +26,19 @@ NESTED = "nested:"
 _ESCAPE = "key:"
 # Addresses are stored as they are. Any other key that could be taken for one is escaped.
 _RESERVED = re.compile(rf"{_ESCAPE}|{PREFLIGHT}|{NESTED}|{UNKNOWN}$|[0-9a-f]*[.:][0-9a-f.:/]*$")
+
+# A name that no client sends would leave the rule covering nothing, so only these are taken.
+_METHODS = (
+    *("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT", "QUERY"),
+    # WebDAV and its extensions
+    *("PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "SEARCH", "REPORT"),
+    *("ACL", "BIND", "REBIND", "UNBIND", "MKCALENDAR", "MKREDIRECTREF", "UPDATEREDIRECTREF"),
+    *("ORDERPATCH", "CHECKIN", "CHECKOUT", "UNCHECKOUT", "LABEL", "MERGE", "UPDATE"),
+    *("MKACTIVITY", "MKWORKSPACE", "BASELINE-CONTROL", "VERSION-CONTROL"),
+    # Caches, links, UPnP and streaming
+    *("PURGE", "BAN", "REFRESH", "LINK", "UNLINK"),
+    *("M-SEARCH", "NOTIFY", "SUBSCRIBE", "UNSUBSCRIBE", "SOURCE"),
+)
 
 _COUNTS: dict[str, Callable[[int], bool] | None] = {
     "all": None,
@@ -213,10 +227,14 @@ def _several(value: object, option: str, example: str) -> tuple[str, ...]:
 
 def _methods(value: object) -> frozenset[str]:
     names = set(" ".join(_several(value, "methods", "POST")).replace(",", " ").upper().split())
-    if not names or not all(TOKEN.fullmatch(name) and name[0].isalpha() for name in names):
+    if not names or names & {"*", "ALL", "ANY"}:
         raise ConfigError(
             f"methods must be names such as ['POST'], not {value!r}; leave it out to cover all"
         )
+    for name in sorted(names.difference(_METHODS)):
+        close = get_close_matches(name[:100], _METHODS, 1, 0.65)
+        fix = f"did you mean {close[0]!r}?" if close else "write names such as ['POST', 'PUT']"
+        raise ConfigError(f"{name!r} is not a known HTTP method; {fix}")
     # Frameworks answer HEAD by running the GET handler.
     return frozenset(names | {"HEAD"} if "GET" in names else names)
 

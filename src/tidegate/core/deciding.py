@@ -73,12 +73,12 @@ async def adecide(claims: Sequence[PlanClaim]) -> Decision:
 
 def give_back(decision: Decision) -> None:
     """Refund every part of `decision` that is charged and not yet refunded."""
-    for backend, refund in _refunds(decision):
+    for backend, refund in refunds(decision):
         backend.run(refund)
 
 
 async def agive_back(decision: Decision) -> None:
-    for backend, refund in _refunds(decision):
+    for backend, refund in refunds(decision):
         await backend.arun(refund)
 
 
@@ -127,7 +127,8 @@ def _conclude(
     return part if len(parts) == 1 else join(parts)
 
 
-def _refunds(decision: Decision) -> Iterator[tuple[Backend, Refund]]:
+def refunds(decision: Decision) -> Iterator[tuple[Backend, Refund]]:
+    """Mark the parts of `decision` as refunded, and yield what their stores have to run."""
     if not isinstance(decision, Decision):
         raise TypeError(f"refund takes the Decision of a hit, not {type(decision).__name__}")
     for part in decision.parts:

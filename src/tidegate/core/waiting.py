@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from tidegate.algorithms.operations import Read
 from tidegate.algorithms.record import BLOCK, load
-from tidegate.core.deciding import agive_back, give_back
 from tidegate.core.decision import Decision, delay
+from tidegate.core.unwinding import Unwinding
 from tidegate.errors import StoreError
 from tidegate.stores.forks import ForkSafe
 
@@ -36,7 +36,18 @@ tails = _lines.tails
 
 
 class _Ticket:
-    __slots__ = ("ahead", "cancelled", "decision", "due", "gone", "line", "now", "part", "released")
+    __slots__ = (
+        "ahead",
+        "cancelled",
+        "decision",
+        "due",
+        "gone",
+        "line",
+        "now",
+        "part",
+        "released",
+        "unwinding",
+    )
 
     def __init__(self, decision: Decision, loop: object, gone: asyncio.Event | None) -> None:
         self.decision = decision
@@ -48,6 +59,7 @@ class _Ticket:
         self.cancelled = self.released = False
         with _lines.lock:
             self.ahead = tails.get(self.line)
+            self.unwinding: Unwinding = self.ahead.unwinding if self.ahead else Unwinding()
             tails[self.line] = self
 
     def release(self) -> None:
@@ -59,20 +71,21 @@ class _Ticket:
         if self.gone:
             self.gone.set()
 
-    def cancel(self) -> list[Decision]:
-        """Return the reservations that now have nobody behind them, the last one first."""
-        unwound = []
+    def cancel(self) -> Unwinding | None:
+        """Return the reservations that now have nobody behind them, if there are any."""
+        unwinding = None
         with _lines.lock:
             self.cancelled = True
             tail = tails.pop(self.line, None)
             while tail and tail.cancelled:
-                unwound.append(tail.decision)
+                unwinding = tail.unwinding
+                unwinding.backlog.append(tail.decision)
                 tail = tail.ahead
             if tail and not tail.released:
                 tails[self.line] = tail
         if self.gone:
             self.gone.set()
-        return unwound
+        return unwinding
 
     def read(self) -> Read:
         return Read((self.part.name, self.part._key))
@@ -88,9 +101,8 @@ def wait_turn(decision: Decision) -> bool:
         with suppress(StoreError):
             blocked = BLOCK in load(*backend.run(ticket.read())[0])
     except BaseException:
-        with suppress(StoreError):
-            for unwound in ticket.cancel():
-                give_back(unwound)
+        if unwinding := ticket.cancel():
+            unwinding.run()
         raise
     ticket.release()
     return not blocked
@@ -113,9 +125,8 @@ async def await_turn(decision: Decision) -> bool:
             await ahead.gone.wait()
             ahead = ahead.ahead
     except (Exception, asyncio.CancelledError):
-        with suppress(StoreError):
-            for unwound in ticket.cancel():
-                await agive_back(unwound)
+        if unwinding := ticket.cancel():
+            await unwinding.arun(backend.store.remote)
         raise
     ticket.release()
     return not blocked

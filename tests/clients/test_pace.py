@@ -10,6 +10,7 @@ import requests
 
 import tidegate
 from tests.support.processes import free_port
+from tests.web.sites import let_tasks_run
 from tidegate import ConfigError, Limiter, RateLimitExceeded, StoreError, open_store
 from tidegate.clients import deadline
 from tidegate.clients.httpx import AsyncPacedTransport, PacedTransport
@@ -379,3 +380,23 @@ async def test_httpx_keeps_the_proxies_of_the_environment(
     (proxied,), (direct,) = other_provider.arrivals, provider.arrivals
     assert (proxied.path, direct.path) == (provider.url, "/")
     assert direct.time - proxied.time >= 1
+
+
+async def test_tasks_leave_in_order_and_book_only_two_seconds_of_the_queue():
+    clock, left = FakeClock(0, idle=None), []
+    limiter = Limiter("api", "10/s leaky-bucket", store=open_store("memory://", clock=clock))
+    server = httpx.MockTransport(lambda request: left.append(request) or httpx.Response(200))
+    transport = AsyncPacedTransport(limiter, key="k", transport=server)
+    async with httpx.AsyncClient(transport=transport) as client:
+        calls = [asyncio.create_task(client.get(f"http://api.example/{n}")) for n in range(100)]
+        for tenths in range(100):
+            await let_tasks_run()
+            assert len(left) == tenths + 1
+            # What a killed process would leave for the next run to wait out.
+            assert limiter.peek("k").retry_after <= 2.1
+            if tenths == 5:
+                calls[50].cancel()
+                calls.append(asyncio.create_task(client.get("http://api.example/100")))
+            clock.advance(0.1)
+        await asyncio.gather(*calls, return_exceptions=True)
+    assert [int(request.url.path[1:]) for request in left] == [*range(50), *range(51, 101)]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Adjust, Admit, Block, Claim, Outcome, Read, Refund
 from tidegate.algorithms.record import expiry
+from tidegate.clients.lobby import throttle_in_turn
 from tidegate.core.backend import Backend
 from tidegate.core.deciding import SHORTCUT_ERRORS, agive_back, give_back
 from tidegate.core.decision import REFUSED, UNCHARGED, Decision, make_decision
@@ -141,7 +142,11 @@ class Schedule:
 
             left = None if deadline is None else max(deadline - self.now(), 0) / SECOND
             throttle = partial(limiter.throttle, cost=cost, timeout=left)
-            place = yield Twins(throttle, partial(limiter.athrottle, cost=cost, timeout=left)), key
+            athrottle = partial(limiter.athrottle, cost=cost, timeout=left)
+            # Only the store can say at once whether a deadline will be met.
+            if left is None:
+                athrottle = partial(throttle_in_turn, limiter, cost=cost)
+            place = yield Twins(throttle, athrottle), key
             if outcomes := (yield from self._pass_exit(call, place, last_checks)):
                 return self._cold_start(call, outcomes)
 

@@ -2,13 +2,16 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from tests.support.processes import free_port
 from tests.support.redis import RedisServer
 from tests.support.stores import FaultyStore, opened
-from tidegate import Limiter, hit_all, open_store
+from tidegate import ConcurrencyLimiter, Limiter, hit_all, open_store
+from tidegate.algorithms import leases
+from tidegate.algorithms.operations import Edit
 from tidegate.core import fallback
 from tidegate.core.rates import ALGORITHMS
 from tidegate.errors import StoreError
@@ -192,6 +195,33 @@ def test_a_lifted_block_does_not_return_with_the_next_outage(store, where):
     assert limiter.hit("k")
     store.fault = "down"
     assert limiter.hit("k")
+
+
+def test_a_reset_from_another_process_lifts_a_block_that_began_in_an_outage():
+    with RedisServer() as server, opened(server.url) as worker, opened(server.url) as shell:
+        limiter = Limiter("api", "2/hour", block="1d", store=worker)
+        server.kill()
+        assert passes(limiter, "k") == 2
+        server.start()
+        Limiter("api", "2/hour", store=shell).reset("k")
+        server.kill()
+        assert passes(limiter, "k") == 2
+
+
+@pytest.mark.parametrize(("later", "free"), [(0.5, 0), (1, 2)])
+def test_slots_held_elsewhere_count_only_for_the_refusals_wait(store, later, free):
+    limiter = ConcurrencyLimiter("exports", 3, store=store)
+    others = partial(leases.renew, [b"token-01", b"token-02"], 30_000_000)
+    store.server.run(Edit(("exports", "k"), others))
+    with limiter.slot("k"):
+        assert not limiter.acquire("k")
+        store.clock.advance(later)
+        store.fault = "down"
+        slots = [limiter.acquire("k") for _ in range(3)]
+        assert sum(map(bool, slots)) == free
+        store.fault = None
+        for slot in slots:
+            slot.release()
 
 
 def test_without_a_writable_directory_each_process_still_counts(dead_url, tmp_path, monkeypatch):

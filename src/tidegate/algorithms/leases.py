@@ -47,9 +47,16 @@ def take(
 
 def renew(tokens: Collection[bytes], lease: int, slots: Slots, now: int) -> None:
     """Extend leases. Lapsed ones come back even above the limit, as their work is still running."""
-    expiries = {token: until for until, token in ledger.entries(_held(slots, now))}
-    expiries.update(dict.fromkeys(tokens, now + lease))
-    ordered = sorted((until, token) for token, until in expiries.items())
+    write_expiries(slots, expiries(slots, now) | dict.fromkeys(tokens, now + lease))
+
+
+def expiries(slots: Slots, now: int) -> dict[bytes, int]:
+    """Return when each lease lapses, by its token."""
+    return {token: until for until, token in ledger.entries(_held(slots, now))}
+
+
+def write_expiries(slots: Slots, by_token: dict[bytes, int]) -> None:
+    ordered = sorted((until, token) for token, until in by_token.items())
     _write_held(slots, b"".join(ledger.entry(*pair) for pair in ordered))
 
 

@@ -17,6 +17,7 @@ from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Edit
 from tidegate.core import background
 from tidegate.core.background import Background
+from tidegate.core.fallback import own_leases
 from tidegate.core.holding import let_go, on_this_host
 from tidegate.errors import StoreBusyError, StoreError
 from tidegate.stores.base import Store
@@ -161,12 +162,14 @@ class _Lanes(ForkSafe):
         for lane in self.open.values():
             lane.holders.clear()
         self.open.clear()
+        own_leases.clear()
         self._leases.clear()
 
     def add_holder(self, place: Place, token: bytes, holder: Callable[[], object]) -> Lane:
         with self.lock:
             lane = self._lane(place)
             lane.holders[token] = holder
+            own_leases.add(token)
             planned = place.lease in self._leases
             self._leases.add(place.lease)
         if not background.HAS_THREADS:
@@ -178,6 +181,7 @@ class _Lanes(ForkSafe):
     def remove_holder(self, lane: Lane, token: bytes) -> bool:
         with self.lock:
             held = lane.holders.pop(token, None) is not None
+            own_leases.discard(token)
             self._close_if_idle(lane)
         return held
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from struct import Struct
 from time import monotonic
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
+from tidegate.algorithms import leases
 from tidegate.algorithms.log import SlidingLog
 from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Key, Operation
@@ -25,12 +28,19 @@ T = TypeVar("T")
 stand_ins: list[Store] = []
 """While tests replace the default store, their outages count there and leave the host's alone."""
 
+own_leases: set[bytes] = set()
+"""The tokens of the slots that this process holds."""
+
 _COPIED_PER_CALL = 32
 _TIME = Struct("<Q")
 
 
-@cache
 def _host_store() -> Store:
+    return stand_ins[-1] if stand_ins and not stand_ins[-1].remote else _default_local_store()
+
+
+@cache
+def _default_local_store() -> Store:
     return open_store("local://")
 
 
@@ -52,7 +62,7 @@ class Fallback:
             if sighting and sighting is not earlier:
                 fresh[key] = sighting
                 now = self._refusals.store_time(sighting)
-                moved.carry(key, sighting.record, earlier.record if earlier else b"", now)
+                moved.carry(key, sighting, earlier.record if earlier else b"", now)
         result = self._on_this_host(moved)
         self._copied.update(fresh)
         return result
@@ -60,8 +70,7 @@ class Fallback:
     def _on_this_host(self, operation: Operation[T]) -> T:
         if self._private is None:
             try:
-                host = stand_ins[-1] if stand_ins and not stand_ins[-1].remote else _host_store()
-                return host.run(operation)
+                return _host_store().run(operation)
             except (ConfigError, OSError, StoreError) as error:
                 self._private = self._private or open_store("memory://")
                 log.warning("during outages, each process will count by itself: %s", error)
@@ -91,6 +100,12 @@ def repeat_reset(store: Store, reset: Operation[None]) -> None:
     """Keep what an earlier outage counted from coming back in the next one."""
     if fallback := _fallbacks.get(store):
         fallback.run(reset)
+    elif isinstance(store, NetworkStore) and not store.given_clock:
+        # Another process on this host may have been through one.
+        with suppress(ConfigError, OSError, StoreError):
+            host = _host_store()
+            if os.path.exists(host.location.removeprefix("local://")):
+                host.run(_Moved(reset, store.identity))
 
 
 class _Moved(Operation[T]):
@@ -102,21 +117,24 @@ class _Moved(Operation[T]):
         self._operation = operation
         self._identity = identity
         self._places: dict[Key, int] = {}
-        self._carried: list[tuple[int, bytes, bytes, int]] = []
+        self._carried: list[tuple[int, Sighting, bytes, int]] = []
         self.keys: list[Key] = []
         for key in operation.keys:
             self._place(key)
 
-    def carry(self, key: Key, record: bytes, earlier: bytes, store_time: int) -> None:
-        self._carried.append((self._place(key), record, earlier, store_time))
+    def carry(self, key: Key, sighting: Sighting, earlier: bytes, store_time: int) -> None:
+        self._carried.append((self._place(key), sighting, earlier, store_time))
 
     def apply(self, records: Sequence[bytes], now: int) -> tuple[Sequence[bytes], T]:
         merged = list(records)
-        for place, record, earlier, store_time in self._carried:
-            slots, seen = load(merged[place], now), load(record, store_time)
+        for place, sighting, earlier, store_time in self._carried:
+            slots, seen = load(merged[place], now), load(sighting.record, store_time)
             if BLOCK not in seen and BLOCK in load(earlier, store_time):
                 # The block that an earlier outage copied here has since been lifted on the server.
                 slots.pop(BLOCK, None)
+            if leases.LEASES in seen:
+                _merge_leases(slots, seen, sighting.store_time, now - store_time, now)
+                del seen[leases.LEASES]
             _merge(slots, seen, now - store_time, now)
             merged[place] = dump(slots)
         own = len(self._operation.keys)
@@ -141,6 +159,16 @@ def _merge(slots: Slots, seen: Slots, skew: int, now: int) -> None:
             slots[family] = meter.cover(slot, slot_for(meter, {family: own}, now), now)
         else:
             slots[family] = max(own, slot, key=lambda s: _strictness(s, now))
+
+
+def _merge_leases(slots: Slots, seen: Slots, seen_at: int, skew: int, now: int) -> None:
+    """Others' releases may never reach this host, so their leases last only a refusal's wait."""
+    expiries = leases.expiries(slots, now)
+    for token, until in leases.expiries(seen, now - skew).items():
+        until = (until if token in own_leases else min(until, seen_at + SECOND)) + skew
+        if until > expiries.get(token, now):
+            expiries[token] = until
+    leases.write_expiries(slots, expiries)
 
 
 def _strictness(slot: bytes, now: int) -> tuple[int, int]:

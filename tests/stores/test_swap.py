@@ -252,6 +252,31 @@ def test_a_slow_reply_does_not_set_the_time_back(monkeypatch):
     assert 0 <= HOUR + host[0] - table.trips[-1][0].now <= 1000
 
 
+async def test_slow_replies_that_overlap_set_the_time_back_no_further(monkeypatch):
+    table, host, stall = Table(), [0], asyncio.Event()
+    monkeypatch.setattr(swap, "monotonic_ns", lambda: host[0] * 1000)
+
+    async def asend(swaps):
+        replies = [reply._replace(now=HOUR + host[0]) for reply in table.send(swaps)]
+        if host[0] == 1:
+            await stall.wait()
+        return replies
+
+    table.asend = asend
+    limiter = Limiter("api", "5/min", store=TableStore(table, width=50, one_key=True))
+    await limiter.ahit("k")
+    table.trips.clear()
+    host[0] = 1
+    hits = asyncio.gather(*(limiter.ahit(str(key)) for key in range(50)))
+    while len(table.trips) < 50:
+        await asyncio.sleep(0)
+    host[0] = 400_000
+    stall.set()
+    await hits
+    await limiter.ahit("k")
+    assert 0 <= HOUR + host[0] - table.trips[-1][0].now <= 1000
+
+
 @pytest.mark.parametrize(("host_error", "lag"), [(0, 1000), (HOUR, 400_000), (-HOUR, 400_000)])
 def test_a_slow_first_reply_yields_to_a_host_clock_that_fits_it(monkeypatch, host_error, lag):
     table, host = Table(), [0]

@@ -86,6 +86,7 @@ class SwapDriver:
         self._clock = clock
         self._checks_time = checks_time
         self._server_lead: int | None = None
+        self._drifted_at = 0
         self._seen: dict[bytes, Reply] = {}
         self._bytes_seen = 0
         self._threads = ThreadBatcher(self._settle, width=width, patience=patience, one_key=one_key)
@@ -188,7 +189,11 @@ class SwapDriver:
             known = host_lead if host_lead <= most else least
         else:
             known = min(self._server_lead, most)
-        self._server_lead = max(least, known - _DRIFT_A_TRIP)
+        # Trips that overlap drift once, or a stall would add up over all that were out.
+        if sent >= self._drifted_at:
+            self._drifted_at = monotonic_ns()
+            known -= _DRIFT_A_TRIP
+        self._server_lead = max(least, known)
 
     def _now(self) -> int:
         """Return the time, or 0 while there is no telling it."""

@@ -279,3 +279,19 @@ def test_bad_urls(url, cause):
 def test_any_url_opens_or_is_a_config_error(scheme, pieces):
     with suppress(ConfigError):
         assert "s3cret" not in repr(open_store(f"{scheme}://:s3cret@{''.join(pieces)}"))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis+sentinel://host/main&password=s3cret",
+        "redis+sentinel://host/main;sentinel_password=s3cret",
+        "redis+unix:///run/redis.sock&password=s3cret",
+        "redis://host?prefix=a?password=s3cret",
+        "redis://host?password=a&s3cret",
+    ],
+)
+def test_a_misplaced_password_is_refused_and_not_shown(url):
+    with pytest.raises(ConfigError, match="password") as raised:
+        open_store(url)
+    assert "s3cret" not in str(raised.value)

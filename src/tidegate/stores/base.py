@@ -88,10 +88,15 @@ def url_options(url: str, known: Collection[str]) -> dict[str, str]:
     from urllib.parse import parse_qsl  # noqa: PLC0415 - a tenth of the time to import tidegate
 
     options = dict(parse_qsl(url.partition("?")[2], keep_blank_values=True))
+    after_password = False
     for name in options:
         if name not in known:
+            # It may be the rest of a password that has an & in it.
+            hidden = "like the one after the password (in a password, write & as %26)"
+            which = hidden if after_password else repr(name)
             raise ConfigError(
-                f"{url.partition(':')[0]}:// has no option {name!r}; "
+                f"{url.partition(':')[0]}:// has no option {which}; "
                 f"its options are {', '.join(sorted(known))}"
             )
+        after_password |= "password" in name
     return options

@@ -26,6 +26,7 @@ Settings = dict[str, Any]
 Rows = list[list[str]]
 
 _OWN_OPTIONS = ("table", "pool_size")
+_SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
 _URL = re.compile(r"(\w+://(?:[^@/\0]*@)?[^?@\0]*)(?:\?([^\0]*))?")
 _MALFORMED = (
     "the PostgreSQL URL is malformed; write postgresql://user:password@host:5432/database, "
@@ -52,6 +53,9 @@ def parse_url(url: str) -> tuple[Settings, dict[str, str]]:
         # Otherwise, what looks like a misspelt option may be part of a password.
         libpq_options = [option.keyword.decode() for option in Conninfo.get_defaults()]
         url_options(f"postgresql://?{query}", {*_OWN_OPTIONS, "ssl", *libpq_options})
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    if options.get("ssl", "true") != "true" or options.get("sslmode", "allow") not in _SSL_MODES:
+        raise ConfigError(f"choose TLS with sslmode=, which is one of {', '.join(_SSL_MODES)}")
     pairs = [pair for pair in query.split("&") if pair]
     theirs = "&".join(pair for pair in pairs if pair.partition("=")[0] not in _OWN_OPTIONS)
     try:
@@ -61,7 +65,7 @@ def parse_url(url: str) -> tuple[Settings, dict[str, str]]:
     if not re.fullmatch(r"[0-9,]*", settings.get("port", "")):
         raise ConfigError(_MALFORMED)
     settings.setdefault("fallback_application_name", "tidegate")
-    return settings, dict(parse_qsl(query, keep_blank_values=True))
+    return settings, options
 
 
 class Wire(Connection):

@@ -55,6 +55,11 @@ def open_store(url: str, *, clock: Clock | None = None, timeout: float | None = 
         # The rest of the URL may hold a password.
         problem = f"unknown store {scheme}://" if scheme else "the store is not a URL"
         raise ConfigError(f"{problem}; use one of {', '.join(f'{s}://' for s in _SCHEMES)}")
+    if _has_stray_password(url):
+        raise ConfigError(
+            f"the {scheme}:// URL has a password= out of place; start its options with one ?, "
+            "and join them with &"
+        )
     module, class_name, extra = _SCHEMES[scheme]
     try:
         store_class: type[Store] = getattr(import_module(f"tidegate.stores.{module}"), class_name)
@@ -66,3 +71,10 @@ def open_store(url: str, *, clock: Clock | None = None, timeout: float | None = 
         )
         raise ConfigError(f"{scheme}:// needs the module {error.name!r}: {fix}") from error
     return store_class(scheme + url[len(scheme) :], clock=clock, timeout=timeout)
+
+
+def _has_stray_password(url: str) -> bool:
+    """As part of a path or of another option's value, it would be shown in logs and errors."""
+    place, _, query = url.lower().partition("?")
+    values = [pair.partition("=")[2] for pair in query.split("&")]
+    return any("password=" in part for part in (place, *values))

@@ -36,7 +36,8 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 60} if hasattr(socket, "TCP_KEEPIDLE") else {
 _ADVICE = {
     "invalid username-password": "wrong password or user name; correct the store URL",
     "Authentication required": (
-        "a password is needed; add it to the store URL, as in redis://:PASSWORD@host"
+        "a password is needed; add it to the store URL, as in redis://:PASSWORD@host, "
+        "or for a Sentinel itself as ?sentinel_password="
     ),
     "without any password configured": "the server has no password, but the store URL gives one",
     "MOVED ": "this is a Cluster node; use redis+cluster://",

@@ -10,7 +10,7 @@ import pytest
 from asgiref.wsgi import WsgiToAsgi
 
 from tests.web.sites import Site, Visit, call_wsgi, environ_for, http_scope, let_tasks_run
-from tidegate import LoginGuard, Rule, client_ip, header
+from tidegate import ConfigError, LoginGuard, Rule, client_ip, header
 from tidegate.web import asgi, decision_for, wsgi
 
 
@@ -28,6 +28,16 @@ async def test_lifespan_passes_through():
 
     await asgi.RateLimitMiddleware(app, "0/minute")({"type": "lifespan"}, "receive", "send")
     assert calls == [({"type": "lifespan"}, "receive", "send")]
+
+
+async def test_with_no_lifespan_a_wrong_option_lets_no_request_through():
+    app = fastapi.FastAPI()
+    app.add_middleware(asgi.RateLimitMiddleware, rules="100/minuet")
+    sent = asyncio.Queue()
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": [], "query_string": b""}
+    with pytest.raises(ConfigError, match="minuet"):
+        await app(scope, None, sent.put)
+    assert sent.get_nowait()["status"] == 500
 
 
 async def test_a_stream_is_not_buffered():

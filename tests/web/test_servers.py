@@ -149,3 +149,15 @@ def test_the_demo(serve):
         assert httpx.get(f"{url}/search?q=eb", timeout=30).json()["results"] == ["ebb"]
         assert 429 in dict(at_once(server.port, "/search", 10))
         assert httpx.get(f"{url}/health", timeout=30).status_code == 200
+
+
+def test_a_wrong_option_stops_a_starlette_app_from_starting(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "import fastapi\n"
+        "from tidegate.web.asgi import RateLimitMiddleware\n"
+        "app = fastapi.FastAPI()\n"
+        "app.add_middleware(RateLimitMiddleware, rules='100/minuet')\n"
+    )
+    command = [sys.executable, "-m", "uvicorn", "main:app", "--port", str(free_port())]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert "minuet" in ended.stderr and "startup failed" in ended.stderr

@@ -7,10 +7,11 @@ import sys
 from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import suppress
 from functools import partial
+from traceback import walk_stack
 from typing import Any, Unpack
 
 from tidegate.core.decision import Decision
-from tidegate.errors import RateLimitExceeded
+from tidegate.errors import ConfigError, RateLimitExceeded
 from tidegate.web.drivers import AWAITING
 from tidegate.web.engine import Engine, Options
 from tidegate.web.headers import replacing
@@ -37,7 +38,15 @@ class RateLimitMiddleware:
 
     def __init__(self, app: App, rules: Rules | None = None, **options: Unpack[Options]) -> None:
         self.app = app
-        self.engine = Engine(rules, **options)
+        try:
+            self.engine = Engine(rules, **options)
+        except ConfigError as error:
+            # Starlette builds its middleware in the lifespan call, where a server takes an
+            # exception to mean that the app has no lifespan, and starts it all the same.
+            callers = (frame.f_code.co_name for frame, _ in walk_stack(sys._getframe()))
+            if "build_middleware_stack" not in callers:
+                raise
+            self.app, self.engine = partial(_fail_to_start, str(error)), Engine(store="memory://")
         root_path = _own_root_path(app)
         self._describe = partial(_under_root_path, root_path) if root_path else ASGIRequest
 
@@ -88,6 +97,13 @@ class RateLimitMiddleware:
             await self.app(scope, receive, send)
         else:
             await send_refusal(refusal, scope, receive, send)
+
+
+async def _fail_to_start(problem: str, scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "lifespan":
+        await receive()
+        await send({"type": "lifespan.startup.failed", "message": f"tidegate: {problem}"})
+    raise ConfigError(problem)
 
 
 def _own_root_path(app: Any) -> str:

@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 
 from tests.support.processes import wait_until
 from tests.support.stores import FaultyStore
-from tidegate import ConfigError, LoginGuard, RateLimitExceeded, StoreError, observe, open_store
+from tidegate import (
+    ConfigError,
+    Limiter,
+    LoginGuard,
+    RateLimitExceeded,
+    StoreError,
+    observe,
+    open_store,
+)
 from tidegate.algorithms import guesses
 from tidegate.algorithms.operations import Edit, Read
 from tidegate.algorithms.record import BLOCKED, expiry, mark, weight
@@ -614,3 +622,36 @@ def test_a_remembered_lockout_does_not_outlast_what_time_changes(store, clock, c
     assert login(guard) == 60.5
     clock.advance(0.5)
     assert login(guard) == HOUR - 60
+
+
+def test_a_limiter_of_the_same_name_shares_nothing_with_the_guard(store):
+    guard = LoginGuard("login", per_address="2/day", store=store)
+    limiter = Limiter("login", "2/day sliding-log", store=store)
+    limiter.hit(HOME)
+    limiter.block(HOME, "1h")
+    fail(guard, 2)
+    for key in (HOME, guard._identify("alice", HOME).user[1]):
+        limiter.reset(key)
+    status = guard.status("alice", HOME)
+    assert (status.layer, status.failures, status.address_failures) == ("address", 2, 2)
+    assert limiter.hit(HOME).remaining == 1
+    limiter.block(HOME, "1h")
+    guard.reset_address(HOME)
+    assert guard.status("alice", HOME)
+    assert limiter.peek(HOME).retry_after == HOUR
+    store.clock.advance(HOUR)
+    assert limiter.peek(HOME).remaining == 1
+
+
+@pytest.mark.parametrize("typed", ["192.0.2.0/24", "192.0.2.1/garbage", "2001:db8::/0", "::1/x"])
+def test_staff_cannot_give_a_network_for_an_address(guard, typed):
+    with pytest.raises(ValueError, match="not an IP address"):
+        guard.reset_address(typed)
+    with pytest.raises(ValueError, match="not an IP address"):
+        guard.block("alice", "1h", typed)
+
+
+@pytest.mark.parametrize("address", ["192.0.2.1/32", "2001:db8::1/128", "2001:db8::/64"])
+def test_staff_can_give_what_an_attempt_was_given(guard, address):
+    guard.block("alice", "1h", address)
+    assert login(guard, address=address) == HOUR

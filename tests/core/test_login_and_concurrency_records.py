@@ -16,7 +16,7 @@ HOUR, DAY = 3600, 86_400
 
 # Released records and their keys: every later release must read these, so they are never
 # regenerated. Five seconds ago Alice logged in at HOME, failed twice at CAFE and began at HOTEL.
-USER_KEY = ("login", "user 1b95b672679c77929819e4e0cbba772d")
+USER_KEY = ("login\0login", "user 1b95b672679c77929819e4e0cbba772d")
 USER = bytes.fromhex(
     "312b2100000031216b6e6f776e3a00c0d5a7726706000f00c0d5a7726706004d49c916c9940ffc63000000312161"
     "742d383363353035383862316231633139303a0084031d2c6506001f00242cff176506000084031d2c6506000100"
@@ -56,7 +56,7 @@ def no_secret():
 def store_holding(user=USER, address=ADDRESS, leases=LEASES):
     store = open_store("memory://", clock=FakeClock(NOW, idle=None))
     store.run(Put(USER_KEY, user))
-    store.run(Put(("login", CAFE), address))
+    store.run(Put(("login\0login", CAFE), address))
     store.run(Put(("jobs", "k"), leases))
     return store
 

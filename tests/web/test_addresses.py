@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.web.sites import CLIENT, Site, environ_for, http_scope
 from tidegate import client_ip
-from tidegate.core.addresses import address_key, parse_address
+from tidegate.core.addresses import address_key, parse_address, typed_keys
 from tidegate.web import Request
 from tidegate.web.networks import Networks
 from tidegate.web.proxies import Proxies
@@ -38,6 +38,22 @@ def seen(site, peer, headers, port=None, **options):
 )
 def test_spellings_of_an_address(text, key):
     assert address_key(text) == address_key(key) == key
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ("192.0.2.1/32", ["192.0.2.1"]),
+        ("::ffff:192.0.2.1/128", ["192.0.2.1"]),
+        ("2001:db8::1/128", ["2001:db8::/56", "2001:db8::/64"]),
+        (" 2001:DB8::/64", ["2001:db8::/64"]),
+        ("unknown", ["unknown"]),
+        *[(wide, []) for wide in ("192.0.2.0/24", "2001:db8::/32", "2002:c000::/32", "::/0")],
+        *[(junk, []) for junk in ("192.0.2.1/", "192.0.2.1/x", "192.0.2.1/56", "192.0.2.1/128")],
+    ],
+)
+def test_a_typed_address_is_one_client(text, keys):
+    assert typed_keys(text, [56, 64]) == keys
 
 
 def test_forwarding_headers_are_ignored_until_a_proxy_is_declared(site):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
 from tidegate.errors import ConfigError
@@ -64,6 +65,25 @@ def address_key(text: str | None, ipv6_prefix: int = DEFAULT_IPV6_PREFIX) -> str
     if prefix.isdecimal() and len(prefix) <= 3 and 0 < int(prefix) < 128:
         ipv6_prefix = int(prefix)
     return group_address(parse_address(address), ipv6_prefix)
+
+
+def typed_keys(text: str, ipv6_prefixes: Iterable[int]) -> list[str]:
+    """Return the keys of one client as staff type it. Any other network, or text, has none."""
+    address, slash, length = text.strip().partition("/")
+    packed = parse_address(address)
+    if packed is None:
+        return [UNKNOWN] if text.strip() == UNKNOWN else []
+    if slash and length != ("128" if address.count(":") > 1 else "32"):
+        ipv6_prefixes = [
+            each for each in ipv6_prefixes if len(packed) == 16 and length == str(each)
+        ]
+    return list(dict.fromkeys(group_address(packed, prefix) for prefix in ipv6_prefixes))
+
+
+def is_network(text: str) -> bool:
+    """Return whether `text` is an address with a prefix length or a mask."""
+    address, _, length = text.strip().partition("/")
+    return length.replace(".", "").isdecimal() and parse_address(address) is not None
 
 
 def check_ipv6_prefix(prefix: int) -> int:

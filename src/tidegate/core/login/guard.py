@@ -11,7 +11,7 @@ from tidegate.algorithms.ledger import TOKEN_SIZE
 from tidegate.algorithms.lockouts import Lockouts
 from tidegate.algorithms.operations import Edit, Forget, Key
 from tidegate.algorithms.tally import NO_RATES, Rates
-from tidegate.core.addresses import DEFAULT_IPV6_PREFIX, UNKNOWN, address_key, check_ipv6_prefix
+from tidegate.core.addresses import DEFAULT_IPV6_PREFIX, address_key, check_ipv6_prefix, typed_keys
 from tidegate.core.gauge import LOGIN, Gauge
 from tidegate.core.holding import command, exact_backend
 from tidegate.core.limiter import check_name
@@ -49,6 +49,8 @@ class LoginGuard:
         on_outage: str = "local",
     ) -> None:
         self._name = check_name(name)
+        # No limiter's name holds a NUL, so one of the same name shares no record with the guard.
+        self._space = f"{name}\0login"
         if normalize is not None and not callable(normalize):
             raise ConfigError(f"normalize must be a function such as str.strip, not {normalize!r}")
         self._normalize = normalize or normalize_username
@@ -135,14 +137,16 @@ class LoginGuard:
         user = "user " + digest((name, normal)).hex()
         where = address_key(address, self._ipv6_prefix)
         tag = digest((name, user + where))[:TOKEN_SIZE]
-        return Identity((name, user), (name, where), tag, is_public(where))
+        return Identity((self._space, user), (self._space, where), tag, is_public(where))
 
     def _typed_address(self, address: str) -> Key:
         """Staff who mistype an address must not get the one that all unknown addresses share."""
         where = address_key(address, self._ipv6_prefix)
-        if where == UNKNOWN and address.strip() not in (UNKNOWN, ""):
+        # An IPv6 group from `client_ip` has the middleware's prefix, which may not be ours.
+        prefix = int(where.partition("/")[2] or 128)
+        if address.strip() and not typed_keys(address, [prefix]):
             raise ValueError(f"{address[:80]!r} is not an IP address; write one such as 192.0.2.1")
-        return self._name, where
+        return self._space, where
 
     def _target(self, username: str, address: str | None) -> tuple[Identity, bytes | None]:
         who = self._identify(username, address)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.processes import free_port
 from tests.support.redis import RedisServer
-from tidegate import ConcurrencyLimiter, Limiter, LoginGuard, open_store
+from tidegate import ConcurrencyLimiter, Limiter, LoginGuard, Rule, header, open_store
 from tidegate.web.engine import Engine
 from tidegate.web.request import Request
 
@@ -45,6 +45,21 @@ def source(request, policy, url):
     return request.param, policy if request.param == "--policy" else url
 
 
+@pytest.fixture
+def app(monkeypatch):
+    """Return the options for an app that holds just the given engines, limiters and guards."""
+
+    def app(*found):
+        monkeypatch.setattr("tidegate.cli.admin.catalog.find_in_app", lambda _: list(found))
+        return "--app", "main:app"
+
+    return app
+
+
+def passes(engine, peer="192.0.2.1", **headers):
+    return engine.check(Request("GET", "/", peer, headers)) is None
+
+
 def admitted(policy, peer, method="GET", path="/", headers=None):
     return Engine(policy=policy).check(Request(method, path, peer, headers)) is None
 
@@ -62,6 +77,8 @@ def fail_logins(guard, username, address, count):
         ("192.0.2.1", "::FFFF:192.0.2.1"),
         ("2001:db8::1", "[2001:0DB8:0:0::ffff]:80"),
         ("2001:db8::1", "2001:db8::/56"),
+        ("192.0.2.1", "192.0.2.1/32"),
+        ("2001:db8::1", "2001:db8::1/128"),
     ],
 )
 def test_status_reset_and_block_in_any_spelling(cli, policy, source, peer, typed):
@@ -209,3 +226,140 @@ def test_a_block_is_shown_under_the_key_as_it_was_typed(cli, policy, source):
 def test_a_dead_store_is_one_error_with_no_word_of_an_outage_policy(cli, caplog):
     assert cli("status", "a", "b", "--store", f"redis://127.0.0.1:{free_port()}", status=1)
     assert not caplog.records
+
+
+def test_a_rule_and_a_guard_of_one_name_each_take_their_own_keys(cli, app, url):
+    engine, guard = Engine([Rule("login", "1/hour")], store=url), LoginGuard("login", store=url)
+    source = app(engine, guard)
+    fail_logins(guard, "alice", "192.0.2.1", 5)
+    assert passes(engine)
+    assert "blocked" in cli.json("status", "login", "alice", *source)["reason"]
+    cli("reset", "login", "alice", *source)
+    assert guard.status("alice")
+    assert "1/hour" in cli.json("status", "login", "192.0.2.1", *source)["reason"]
+    cli("block", "login", "bob", *source)
+    assert not guard.status("bob")
+    cli("reset", "login", "192.0.2.1", *source)
+    assert passes(engine)
+    assert guard.status("alice", "192.0.2.1").address_failures == 0
+    cli("block", "login", "192.0.2.2", *source)
+    assert not passes(engine, "192.0.2.2")
+    assert "`deny`" in cli("block", "login", "192.0.2.0/24", *source, status=1)
+
+
+def test_a_refusal_is_shown_with_its_own_store_and_mode(cli, app, url):
+    engine = Engine([Rule("login", "1/day", key=lambda _: "alice", shadow=True)], store=url)
+    guard = LoginGuard("login", store=f"{url}-2")
+    assert passes(engine)
+    guard.block("alice", "1h")
+    found = cli.json("status", "login", "alice", *app(engine, guard))
+    assert (found["allowed"], found["shadow"], found["store"]) == (False, False, f"{url}-2")
+
+
+@pytest.mark.parametrize("network", ["192.0.2.0/24", "192.0.2.0/255.255.255.0", "2001:db8::/32"])
+def test_a_network_is_an_error_that_points_to_deny(cli, policy, source, url, network):
+    assert admitted(policy, "192.0.2.0")
+    for command in ("status", "reset", "block"):
+        for name in ("site", "keys"):
+            assert "`deny`" in cli(command, name, network, *source, status=1)
+        assert "`deny`" in cli(command, "a", "b", "--address", network, "--store", url, status=1)
+    assert [admitted(policy, "192.0.2.0") for _ in range(2)] == [True, False]
+
+
+def test_junk_after_an_address_is_not_the_address(cli, policy, url):
+    assert admitted(policy, "10.0.0.1")
+    assert "is not one" in cli("block", "site", "10.0.0.1/garbage", "--policy", policy, status=1)
+    cli("block", "site", "10.0.0.1/garbage", "--store", url)
+    assert admitted(policy, "10.0.0.1")
+
+
+def test_the_ipv6_group_is_the_one_that_the_app_counts_by(cli, app, url):
+    engine = Engine([Rule("site", "1/hour")], store=url, ipv6_prefix=64)
+    guard = LoginGuard("login", per_address="5/day", store=url)
+    source = app(engine, guard)
+    assert passes(engine, "2001:db8::1")
+    fail_logins(guard, "alice", "2001:db8::/64", 5)
+    assert "IPv6 /64" in cli("block", "site", "2001:db8::/56", *source, status=1)
+    for name in ("site", "login"):
+        assert not cli.json("status", name, "2001:db8::1", *source)["allowed"]
+        assert cli.json("reset", name, "2001:db8::/64", "--store", url)["reset"]
+    cli("reset", "login", "alice", "--address", "2001:db8::1", *source)
+    assert guard.status("alice", "2001:db8::/64")
+
+
+def test_an_app_may_count_by_networks_of_its_own(cli, app, url):
+    engine = Engine([Rule("net", "1/hour", key=lambda r: r.header("net"))], store=url)
+    limiter = Limiter("mail", "1/hour", store=url)
+    source = app(engine, limiter)
+    assert passes(engine, net="192.0.2.0/24")
+    assert cli.json("reset", "net", "192.0.2.0/24", *source)["reset"]
+    for name in ("net", "mail"):
+        cli("block", name, "key:192.0.2.0/24", *source)
+    assert not passes(engine, net="192.0.2.0/24")
+    assert not limiter.hit("192.0.2.0/24")
+
+
+@pytest.mark.parametrize("key", [lambda request: request.header("ip"), header("IP", verified=True)])
+@pytest.mark.parametrize(
+    ("value", "typed"),
+    [
+        ("192.0.2.9", "192.0.2.9"),
+        ("192.0.2.9", "key:192.0.2.9"),
+        ("::ffff:192.0.2.9", "192.0.2.9"),
+        ("2001:db8::9", "[2001:DB8::9]:443"),
+        ("192.0.2.9/login", "192.0.2.9/login"),
+        ("key:x", "key:x"),
+        (None, "192.0.2.1"),
+    ],
+)
+def test_a_function_or_a_header_may_give_an_address(cli, app, url, key, value, typed):
+    engine = Engine([Rule("ra", "1/hour", key=key)], store=url)
+    for source in (app(engine), ("--store", url)):
+        assert passes(engine, ip=value)
+        assert cli.json("status", "ra", typed, *source)["allowed"] is False
+        cli("reset", "ra", typed, *source)
+        cli("block", "ra", typed, *source)
+        assert cli.json("status", "ra", typed, *source)["reason"] == "blocked"
+        assert not passes(engine, ip=value)
+        assert passes(engine, ip=str(source))
+        cli("reset", "ra", typed, *source)
+
+
+def test_status_does_not_guess_the_plan(cli, app, url):
+    engine = Engine([Rule("plan", lambda request: request.header("plan"))], store=url)
+    source = app(engine)
+
+    def verdict(*source):
+        found = cli.json("status", "plan", "192.0.2.1", *source)
+        text = cli("status", "plan", "192.0.2.1", *source)
+        assert ("depends on the plan" in text) == found["depends_on_plan"]
+        assert ("refused" in text) == (found["allowed"] is False)
+        return found["allowed"], found["depends_on_plan"], found["reason"]
+
+    unsure = None, True, "over the limit of 2/hour"
+    assert passes(engine, plan="2/hour")
+    assert verdict(*source) == (True, True, None)
+    assert passes(engine, plan="2/hour")
+    assert verdict(*source) == unsure
+    assert passes(engine, plan="100/day")
+    assert verdict(*source) == verdict("--store", url) == unsure
+    assert cli.json("block", "plan", "192.0.2.1", "1min", *source)["retry_after"] <= 60
+    assert verdict(*source) == (False, False, "blocked")
+
+
+def test_a_limiter_has_plans_once_a_call_brings_its_own_rate(cli, app, url):
+    limiter = Limiter("api", "1/hour; 9/day", store=url)
+    limiter.hit("alice")
+    assert cli.json("status", "api", "alice", *app(limiter))["allowed"] is False
+    limiter.hit("alice", rate="100/day")
+    assert cli.json("status", "api", "alice", *app(limiter))["allowed"] is None
+
+
+def test_check_says_which_limit_is_in_which_store(cli, app, url):
+    engine, guard = Engine("1/hour", store=url), LoginGuard("login", store="memory://")
+    assert "different stores" not in cli("check", *app(engine))
+    text = cli("check", *app(engine, guard))
+    assert "2 different stores" in text
+    assert text.splitlines()[-1].split()[-1] == "memory://"
+    limits = cli.json("check", *app(engine, guard))["limits"]
+    assert [limit["store"] for limit in limits] == [url, "memory://"]

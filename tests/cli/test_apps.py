@@ -101,6 +101,36 @@ def test_limits_are_found_and_no_store_is_created(run, write, code, spec, names)
     assert [store["state"] for store in report["stores"]] == ["not created yet"]
 
 
+def test_a_factory_must_be_called_and_takes_literals(run, write):
+    factory = "def create_app(mode, *, debug=True):\n    assert (mode, debug) == ('a:b', False)"
+    write("main.py", FLASK.replace("def make():", factory))
+    for spec in ("main:create_app", "main"):
+        assert "--app 'main:create_app()'" in run("check", "--app", spec, status=1)
+    for spec in ("main:create_app(prod)", "main:create_app('prod'"):
+        assert "only literal arguments" in run("check", "--app", spec, status=1)
+    assert len(run("check", "--app", 'main:create_app("a:b", debug=False)')["limits"]) == 2
+
+
+def test_a_function_that_is_an_app_is_no_factory(run, write):
+    write("main.py", f"{FLASK}\ninner = make()\ndef app(environ, start_response): ...")
+    assert run("check", "--app", "main:app")["limits"]
+
+
+def test_a_throttle_is_keyed_by_the_user(run, write):
+    view = """
+from rest_framework.views import APIView
+from tidegate.web.django.rest import throttle
+
+class Reports(APIView):
+    throttle_classes = [throttle("1/hour", name="reports")]
+
+urlpatterns.append(path("reports", Reports.as_view()))
+"""
+    write("main.py", DJANGO + view)
+    keys = {limit["name"]: limit["key"] for limit in run("check", "--app", "main:app")["limits"]}
+    assert keys["reports"] == "the user's primary key"
+
+
 def test_an_app_that_does_not_load(run, write):
     write("main.py", "raise KeyError('DATABASE_URL')")
     assert "KeyError: 'DATABASE_URL'" in run("check", "--app", "main:app", status=1)

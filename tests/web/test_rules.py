@@ -182,19 +182,6 @@ def test_logs_show_addresses_and_never_a_credential(site, caplog, monkeypatch):
     assert f"'plan' refused {CLIENT}" in caplog.text
 
 
-def test_typed_keys_find_the_stored_ones():
-    by_address, by_key = Rule("a", "1/s"), Rule("b", "1/s", key=API_KEY)
-    assert by_address.stored_key(" [2001:DB8::5]:443") == "2001:db8::/56"
-    assert [by_key.stored_key(typed) for typed in ("abc", CLIENT, f"key:{CLIENT}", "key:x")] == [
-        "abc",
-        CLIENT,
-        f"key:{CLIENT}",
-        "key:key:x",
-    ]
-    with pytest.raises(ConfigError, match="counts by address"):
-        by_address.stored_key("alice")
-
-
 def test_key_functions_may_return_an_id_or_the_address():
     user = uuid.uuid4()
     for function, key in ((lambda _: user, str(user)), (lambda r: client_ip(r), CLIENT)):

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 from uuid import UUID
 
-from tidegate.core.addresses import DEFAULT_IPV6_PREFIX, UNKNOWN, address_key
+from tidegate.core.addresses import UNKNOWN
 from tidegate.core.limiter import check_name
 from tidegate.core.outage import check_policy
 from tidegate.core.rates import Duration, parse_duration, parse_rates
@@ -23,9 +23,9 @@ OfRequest = Callable[[Any], T | Awaitable[T]]
 
 PREFLIGHT = "preflight:"
 NESTED = "nested:"
-_ESCAPE = "key:"
+ESCAPE = "key:"
 # Addresses are stored as they are. Any other key that could be taken for one is escaped.
-_RESERVED = re.compile(rf"{_ESCAPE}|{PREFLIGHT}|{NESTED}|{UNKNOWN}$|[0-9a-f]*[.:][0-9a-f.:/]*$")
+_RESERVED = re.compile(rf"{ESCAPE}|{PREFLIGHT}|{NESTED}|{UNKNOWN}$|[0-9a-f]*[.:][0-9a-f.:/]*$")
 
 # A name that no client sends would leave the rule covering nothing, so only these are taken.
 _METHODS = (
@@ -56,6 +56,10 @@ class HeaderKey:
 
     def __call__(self, request: Any) -> str | None:
         return self.normalise(request_of(request).header(self.name) or "") or None
+
+    @property
+    def label(self) -> str:
+        return f"header:{self.name}"
 
     def normalise(self, value: str) -> str:
         if self.name != "authorization":
@@ -128,21 +132,6 @@ class Rule:
         except ConfigError as error:
             raise ConfigError(f"rule {name!r}: {error}") from None
 
-    def stored_key(self, typed: str, ipv6_prefix: int = DEFAULT_IPV6_PREFIX) -> str:
-        """Return the counter's key for an address or a key as an operator types it.
-
-        "key:192.0.2.1" names a key that only looks like an address.
-        """
-        typed = typed.strip()
-        address = address_key(typed, ipv6_prefix)
-        if address != UNKNOWN or typed == UNKNOWN:
-            return address
-        if self.key is client_ip:
-            raise ConfigError(f"rule {self.name!r} counts by address, and {typed!r} is not one")
-        if typed.startswith(_ESCAPE) and _RESERVED.match(typed, len(_ESCAPE)):
-            return typed
-        return custom_key(self.key.normalise(typed) if isinstance(self.key, HeaderKey) else typed)
-
     def guards(self, other: Rule) -> bool:
         """Return whether this limits by address every request that `other` covers."""
         return (
@@ -188,7 +177,7 @@ def custom_key(key: object) -> str:
                 f"{type(key).__name__}; return something that identifies it, such as its id"
             )
         key = str(key)
-    return _ESCAPE + key if _RESERVED.match(key) else key
+    return ESCAPE + key if _RESERVED.match(key) else key
 
 
 def _is_count(value: object) -> bool:

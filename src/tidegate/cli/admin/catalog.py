@@ -7,10 +7,11 @@ from difflib import get_close_matches
 from functools import partial
 
 from tidegate.cli.admin.apps import Found, find_in_app
+from tidegate.cli.admin.keys import any_keys, limiter_keys, rule_keys
 from tidegate.cli.admin.live import live_store
 from tidegate.cli.admin.targets import Counter, Logins, Target
 from tidegate.cli.policies import policy_engine
-from tidegate.core.addresses import DEFAULT_IPV6_PREFIX, UNKNOWN, address_key
+from tidegate.core.addresses import DEFAULT_IPV6_PREFIX
 from tidegate.core.backend import default_store
 from tidegate.core.concurrency import ConcurrencyLimiter
 from tidegate.core.limiter import Limiter, check_name
@@ -20,7 +21,6 @@ from tidegate.stores.base import Store
 from tidegate.stores.registry import open_store
 from tidegate.web.engine import Engine
 from tidegate.web.matching import Limit
-from tidegate.web.rules import NESTED, PREFLIGHT, Rule, custom_key
 
 Named = Limit | Limiter | ConcurrencyLimiter | LoginGuard
 
@@ -38,6 +38,8 @@ class Catalog:
         if policy is not None:
             found.append(policy_engine(policy, self._override))
         self.engines = [each for each in found if isinstance(each, Engine)]
+        prefixes = {engine.proxies.ipv6_prefix for engine in self.engines}
+        self._prefixes = sorted(prefixes) or [DEFAULT_IPV6_PREFIX]
         limits = [limit for engine in self.engines for limit in engine.limits.all]
         limits += [each for each in found if isinstance(each, Limit) and each not in limits]
         parts = {part for limit in limits for part in (limit.limiter, limit.slots)}
@@ -68,22 +70,24 @@ class Catalog:
 
     def _target(self, limit: Named) -> Target:
         store = live_store(self.store_of(limit))
+        prefixes = self._prefixes
         if isinstance(limit, LoginGuard):
-            return Logins(limit, store)
-        prefixes = {engine.proxies.ipv6_prefix for engine in self.engines} or {DEFAULT_IPV6_PREFIX}
-        keys = partial(_possible_keys, prefixes)
+            return Logins(limit, store, prefixes)
+        keys = partial(limiter_keys, prefixes)
         if isinstance(limit, Limiter):
             plan = limit.plan()
-            return Counter(limit.name, store, keys, plan.meters, shadow=plan.shadow)
+            return Counter(limit.name, store, prefixes, keys, plan.meters, shadow=plan.shadow)
         if isinstance(limit, ConcurrencyLimiter):
-            return Counter(limit.name, store, keys, slots=limit.limit, blockable=False)
+            return Counter(limit.name, store, prefixes, keys, slots=limit.limit, blockable=False)
         rule = limit.rule
         return Counter(
             rule.name,
             store,
-            partial(_rule_keys, rule, prefixes),
+            prefixes,
+            partial(rule_keys, rule, prefixes),
             limit.limiter.plan().meters if limit.limiter and not callable(rule.rate) else (),
             rate_varies=callable(rule.rate),
+            has_plans=callable(rule.rate),
             slots=rule.concurrency,
             cost=rule.cost if isinstance(rule.cost, int) else 1,
             shadow=rule.shadow,
@@ -96,23 +100,7 @@ def name_of(limit: Named) -> str:
 
 
 def _any_kind(name: str, store: Store) -> Iterator[Target]:
-    keys = partial(_possible_keys, {DEFAULT_IPV6_PREFIX})
-    yield Counter(name, store, lambda typed: _in_all_spaces(keys(typed)))
+    prefixes = [DEFAULT_IPV6_PREFIX]
+    yield Counter(name, store, prefixes, partial(any_keys, prefixes))
     if store.exact:
-        yield Logins(LoginGuard(name, store=store), store)
-
-
-def _possible_keys(prefixes: set[int], typed: str) -> list[str]:
-    """A limiter's key is whatever the app passes, so an address may be grouped or whole."""
-    if address_key(typed) == UNKNOWN:
-        return [typed, custom_key(typed.strip())]
-    return [*(address_key(typed, prefix) for prefix in (*prefixes, 128)), typed]
-
-
-def _rule_keys(rule: Rule, prefixes: set[int], typed: str) -> list[str]:
-    return _in_all_spaces([rule.stored_key(typed, prefix) for prefix in prefixes])
-
-
-def _in_all_spaces(keys: list[str]) -> list[str]:
-    """The middleware counts a client's preflights, and its calls to a mounted app, apart."""
-    return [space + key for space in ("", PREFLIGHT, NESTED, NESTED + PREFLIGHT) for key in keys]
+        yield Logins(LoginGuard(name, store=store), store, prefixes)

@@ -51,7 +51,10 @@ def check(
     if file and sources["policy"]:
         raise click.UsageError(f"two policies were given; for a request, write --request {file!r}")
     catalog = Catalog(sources["store"], file or sources["policy"], sources["app"])
-    limits = [_describe(limit, catalog.engines) for limit in catalog.limits]
+    limits = [
+        {**_describe(limit, catalog.engines), "store": catalog.store_of(limit).location}
+        for limit in catalog.limits
+    ]
     coverage = None if request is None else _cover(catalog, request, address, headers)
     stores = [{"store": store.location, "state": reach(store)} for store in catalog.stores()]
     enabled = all(engine.enabled for engine in catalog.engines)
@@ -63,8 +66,12 @@ def check(
     if not enabled:
         say("The rules are switched off by enabled = false.")
     say(*(f"Store: {store['store']} ({store['state']})" for store in stores))
-    rows = [tuple(limit.values()) for limit in limits]
-    show_listings([Listing("Limits", ("Name", "Limit", "Key", "Covers", "Options"), rows)])
+    headings = ["Name", "Limit", "Key", "Covers", "Options"]
+    if (places := len({store["store"] for store in stores})) > 1:
+        say(f"The limits are in {places} different stores. If that is a surprise, see which below.")
+        headings.append("Store")
+    rows = [tuple(limit.values())[: len(headings)] for limit in limits]
+    show_listings([Listing("Limits", headings, rows)])
     if coverage:
         title = "{method} {path} from {client}".format_map(coverage)
         rows = [tuple(rule.values()) for rule in coverage["rules"]]
@@ -109,7 +116,7 @@ def _size(limit: Limiter | ConcurrencyLimiter) -> str:
 
 def _key_kind(limit: Limit) -> str:
     if limit.header:
-        return f"header:{limit.header.name}"
+        return limit.header.label
     return "client_ip" if limit.rule.key is client_ip else "a function"
 
 

@@ -12,7 +12,7 @@ from tidegate.cli.admin.live import live_store
 from tidegate.cli.admin.targets import Finding, Logins, Target
 from tidegate.cli.output import Listing, say, show_json, show_listings
 from tidegate.cli.wording import span
-from tidegate.core.addresses import UNKNOWN, address_key
+from tidegate.core.addresses import is_network, typed_keys
 from tidegate.core.rates import parse_duration
 from tidegate.errors import ConfigError
 
@@ -41,7 +41,7 @@ def status(name: str, key: str, address: str | None, as_json: bool, **sources: s
       tidegate status login alice --app main:app
     """
     catalog = Catalog(**sources)
-    _report(catalog, _targets(catalog, name, address), name, key, address, as_json)
+    _report(catalog, _targets(catalog, name, key, address), name, key, address, as_json)
 
 
 @click.command()
@@ -73,8 +73,8 @@ def reset(
     if everything or name is None or key is None:
         raise click.UsageError("give NAME and KEY, or --all alone")
     catalog = Catalog(**sources)
-    targets = _targets(catalog, name, address)
-    recorded = any(finding.recorded for finding in _findings(targets, key, address))
+    targets = _targets(catalog, name, key, address)
+    recorded = any(_is_recorded(target, key, address) for target in targets)
     for target in targets:
         target.reset(key, address)
     if not as_json:
@@ -103,7 +103,7 @@ def block(
     """
     parse_duration(duration)
     catalog = Catalog(**sources)
-    targets = [target for target in _targets(catalog, name, address) if target.can_block(key)]
+    targets = [each for each in _targets(catalog, name, key, address) if each.can_block(key)]
     if not targets:
         raise ConfigError(
             f"{name!r} cannot block {key!r}: a concurrency limit blocks nobody, and a login guard "
@@ -116,19 +116,41 @@ def block(
         say("", "The name was not checked. --policy or --app would check it.")
 
 
-def _targets(catalog: Catalog, name: str, address: str | None) -> list[Target]:
-    targets = catalog.targets(name)
-    if address is None:
-        return targets
-    if address_key(address) == UNKNOWN and address != UNKNOWN:
-        raise ConfigError(f"--address {address!r} is not an IP address")
-    if guards := [target for target in targets if isinstance(target, Logins)]:
-        return [*guards]
-    raise ConfigError(f"--address is for login guards; for {name!r}, give the address as KEY")
+def _targets(catalog: Catalog, name: str, key: str, address: str | None) -> list[Target]:
+    """Return those of the limits with this name that can take the key."""
+    named = catalog.targets(name)
+    if address is not None:
+        named = [target for target in named if isinstance(target, Logins)]
+        if not named:
+            raise ConfigError(f"--address is for login guards; for {name!r}, give it as KEY")
+        if not (there := [target for target in named if typed_keys(address, target.prefixes)]):
+            if is_network(address):
+                raise _network_error(catalog, named, name, address)
+            raise ConfigError(f"--address {address!r} is not an IP address")
+        return there
+    targets = [target for target in named if target.takes(key)]
+    if is_network(key):
+        # An app may count by networks of its own, but only a record shows that it does.
+        targets = [t for t in targets if typed_keys(key, t.prefixes) or _is_recorded(t, key, None)]
+        if not targets:
+            raise _network_error(catalog, named, name, key)
+    if not targets:
+        raise ConfigError(f"rule {name!r} counts by address, and {key!r} is not one")
+    return targets
 
 
-def _findings(targets: list[Target], key: str, address: str | None) -> list[Finding]:
-    return [finding for target in targets for finding in target.status(key, address)]
+def _network_error(catalog: Catalog, named: list[Target], name: str, typed: str) -> ConfigError:
+    lengths = sorted({prefix for target in named for prefix in target.prefixes})
+    hint = "" if catalog.knows_names else ". If you changed ipv6_prefix, give --policy or --app"
+    return ConfigError(
+        f"{typed!r} is a network, and {name!r} takes one address or an IPv6 "
+        f"{' or '.join(f'/{length}' for length in lengths)}. To refuse a network, add it to "
+        f"`deny` in the policy or the middleware{hint}"
+    )
+
+
+def _is_recorded(target: Target, key: str, address: str | None) -> bool:
+    return any(finding.recorded for finding in target.status(key, address))
 
 
 def _reset_all(catalog: Catalog, as_json: bool) -> None:
@@ -154,21 +176,24 @@ def _report(
 
     `block` writes them all, moments apart, so of those that end together the plainest is shown.
     """
-    findings = _findings(targets, key, address)
-    longest = max(finding.retry_after for finding in findings)
-    found = max(
-        (finding for finding in findings if finding.retry_after >= longest - _TOGETHER),
-        key=lambda finding: (finding.reason is not None, finding.recorded),
+    findings = [(finding, target) for target in targets for finding in target.status(key, address)]
+    certain = [(f, t) for f, t in findings if f.reason and not (f.depends_on_plan or t.shadow)]
+    findings = certain or findings
+    longest = max(finding.retry_after for finding, _ in findings)
+    found, target = max(
+        (pair for pair in findings if pair[0].retry_after >= longest - _TOGETHER),
+        key=lambda pair: (pair[0].reason is not None, pair[0].recorded),
     )
-    shadow = all(target.shadow for target in targets)
-    location = targets[0].store.location
+    shadow, location = target.shadow, target.store.location
+    allowed = True if shadow or found.reason is None else None if found.depends_on_plan else False
     if as_json:
         show_json(
             {
                 "name": name,
                 "key": found.key,
                 "store": location,
-                "allowed": shadow or found.reason is None,
+                "allowed": allowed,
+                "depends_on_plan": found.depends_on_plan,
                 "reason": found.reason,
                 "retry_after": found.retry_after if found.retry_after < math.inf else None,
                 "until": found.until,
@@ -192,7 +217,10 @@ def _report(
 
 def _verdict(found: Finding, shadow: bool) -> str:
     if found.reason is None:
-        return "allowed"
+        return "allowed so far, but it depends on the plan" if found.depends_on_plan else "allowed"
     refused = "allowed in shadow mode, but would be refused" if shadow else "refused"
     when = f"until {found.until} ({span(found.retry_after)} from now)" if found.until else "always"
+    if found.depends_on_plan:
+        mode = "allowed in shadow mode; otherwise it " if shadow else ""
+        return f"{mode}depends on the plan: {found.reason} {when}, if that still applies"
     return f"{refused} {when}: {found.reason}"

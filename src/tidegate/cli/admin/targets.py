@@ -15,7 +15,7 @@ from tidegate.algorithms.meter import SECOND, Meter
 from tidegate.algorithms.operations import Block, Edit, Forget, Read
 from tidegate.algorithms.record import BLOCK, load, meter_of, read_mark, slot_for
 from tidegate.cli.wording import rate_text, timestamp
-from tidegate.core.addresses import UNKNOWN, address_key
+from tidegate.core.addresses import UNKNOWN, address_key, typed_keys
 from tidegate.core.backend import Backend
 from tidegate.core.gauge import SHORT_WAIT
 from tidegate.core.login import LoginGuard
@@ -41,6 +41,8 @@ class Finding:
     reason: str | None = None
     retry_after: float = 0.0
     until: str | None = None
+    depends_on_plan: bool = False
+    """Whether the next request may bring other rates than those that this was worked out from."""
 
     def refuse(self, reason: str, now: int, wait: int) -> None:
         self.reason = reason
@@ -54,11 +56,15 @@ class Counter:
 
     name: str
     store: Store
+    prefixes: Sequence[int]
+    """The lengths that IPv6 addresses are grouped by."""
     keys: Callable[[str], Sequence[str]]
     """From a key as it is typed to the keys that it may be stored under."""
     meters: Sequence[Meter] = ()
     rate_varies: bool = True
     """Whether a call may bring its own rate, so that the record knows better than `meters`."""
+    has_plans: bool = False
+    """Whether a function is known to give the rate."""
     slots: int | None = None
     cost: int = 1
     shadow: bool = False
@@ -74,6 +80,9 @@ class Counter:
     def block(self, typed: str, address: str | None, duration: str) -> None:
         for key in dict.fromkeys(self.keys(typed)):
             self.store.run(Block((self.name, key), parse_duration(duration)))
+
+    def takes(self, typed: str) -> bool:
+        return bool(self.keys(typed))
 
     def can_block(self, typed: str) -> bool:
         return self.blockable
@@ -100,14 +109,26 @@ class Counter:
             finding.usage.append(Usage("in flight", in_flight))
 
         wait = weigh(Terms(self.name, meters), record, now, self.cost, 0, 0)[0] if meters else 0
+        by_plan = self._depends_on_plan(meters, len(spent))
+        full = self.slots is not None and in_flight >= self.slots
         if BLOCK in slots:
-            finding.refuse("blocked", now, max(wait, read_mark(slots, BLOCK)[0] - now))
-        elif wait:
+            blocked = read_mark(slots, BLOCK)[0] - now
+            finding.refuse("blocked", now, blocked if by_plan else max(wait, blocked))
+        elif wait and not (by_plan and full):
             why = f"over the limit of {' and '.join(spent)}" if spent else "others are queued ahead"
             finding.refuse(why, now, wait)
-        elif self.slots is not None and in_flight >= self.slots:
+            finding.depends_on_plan = by_plan and bool(spent)
+        elif full:
             finding.refuse("all slots are in use", now, SHORT_WAIT)
+        else:
+            finding.depends_on_plan = by_plan
         return finding
+
+    def _depends_on_plan(self, meters: Sequence[Meter], spent: int) -> bool:
+        """A record keeps an earlier plan's rates, and does not say which were used last."""
+        if self.meters:
+            return not {meter.label for meter in meters} <= {meter.label for meter in self.meters}
+        return self.has_plans or 0 < spent < len(meters)
 
 
 class Logins:
@@ -115,20 +136,22 @@ class Logins:
 
     shadow = False
 
-    def __init__(self, guard: LoginGuard, store: Store) -> None:
+    def __init__(self, guard: LoginGuard, store: Store, prefixes: Sequence[int]) -> None:
         self.store = store
+        # The guard keeps the grouping of an address that comes from `client_ip`.
+        self.prefixes = sorted({guard._ipv6_prefix, *prefixes})
         self._guard = copy(guard)
         self._guard._backend = Backend(store, "raise")
 
     def status(self, typed: str, address: str | None) -> list[Finding]:
-        statuses = {typed: self._guard.status(typed, address)}
-        if address is None and (where := self._as_address(typed)):
-            inspection = Edit((self._guard.name, where), partial(guesses.inspect_address, None))
-            there = self.store.run(inspection)
+        statuses = [(typed, self._guard.status(typed, where)) for where in self._places(address)]
+        for where in self._as_addresses(typed) if address is None else ():
+            key = self._guard._typed_address(where)
+            there = self.store.run(Edit(key, partial(guesses.inspect_address, None)))
             no_user = there._replace(failures=0)
-            statuses[f"address {where}"] = make_status(no_user, there, False)
+            statuses.append((f"address {where}", make_status(no_user, there, False)))
         findings = []
-        for key, status in statuses.items():
+        for label, status in statuses:
             counts = (
                 Usage("failures of this user", status.failures),
                 Usage("failures toward per_account", status.account_failures),
@@ -136,7 +159,7 @@ class Logins:
                 Usage("addresses where this user is blocked", status.blocked_addresses),
             )
             usage = [count for count in counts if count.used]
-            finding = Finding(key, bool(usage) or status.remembered or not status, usage)
+            finding = Finding(label, bool(usage) or status.remembered or not status, usage)
             if status.until is not None:
                 wait = round(status.retry_after * SECOND)
                 why = str(status).partition(": ")[2]
@@ -145,19 +168,27 @@ class Logins:
         return findings
 
     def reset(self, typed: str, address: str | None) -> None:
-        self._guard.reset(typed, address)
-        if address is None and self._as_address(typed):
-            self._guard.reset_address(typed)
+        for place in self._places(address):
+            self._guard.reset(typed, place)
+        for where in self._as_addresses(typed) if address is None else ():
+            self._guard.reset_address(where)
 
     def block(self, typed: str, address: str | None, duration: str) -> None:
-        self._guard.block(typed, duration, address)
+        for place in self._places(address):
+            self._guard.block(typed, duration, place)
+
+    def takes(self, typed: str) -> bool:
+        return True
 
     def can_block(self, typed: str) -> bool:
-        return self._as_address(typed) is None
+        return not self._as_addresses(typed)
 
-    def _as_address(self, typed: str) -> str | None:
-        where = address_key(typed, self._guard._ipv6_prefix)
-        return None if where == UNKNOWN else where
+    def _places(self, address: str | None) -> Sequence[str | None]:
+        return [None] if address is None else self._as_addresses(address) or [UNKNOWN]
+
+    def _as_addresses(self, typed: str) -> list[str]:
+        keys = typed_keys(typed, self.prefixes) or typed_keys(typed, range(1, 128))
+        return [address_key(key, self._guard._ipv6_prefix) for key in keys if key != UNKNOWN]
 
 
 Target = Counter | Logins

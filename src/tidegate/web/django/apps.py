@@ -1,4 +1,4 @@
-"""The entry in INSTALLED_APPS, which adds the system checks."""
+"""The entry in INSTALLED_APPS, which adds the system checks and keeps login() working."""
 
 from __future__ import annotations
 

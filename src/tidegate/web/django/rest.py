@@ -102,6 +102,10 @@ class _UserKey(HeaderKey):
     def __call__(self, request: Any) -> str | None:
         return str(request.native.user.pk) if _is_known(request.native) else None
 
+    @property
+    def label(self) -> str:
+        return "the user's primary key"
+
     def __repr__(self) -> str:
         return "user"
 

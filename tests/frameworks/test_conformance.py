@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -186,7 +187,7 @@ def test_policy_file(build, tmp_path):
 def test_a_bad_rate_fails_before_any_request(build):
     with pytest.raises(ConfigError, match="fortnite"):
         app = build(rules="5/fortnite").app
-        app.build_middleware_stack()
+        asyncio.run(app({"type": "lifespan"}, partial(asyncio.sleep, 0), partial(asyncio.sleep, 0)))
 
 
 def guarded_login(failures):

@@ -12,7 +12,7 @@ from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Operation
 from tidegate.core.backend import Backend
 from tidegate.core.background import Background
-from tidegate.core.fallback import fallback_for, repeat_reset
+from tidegate.core.fallback import fallback_for
 from tidegate.core.outage import BUSY, DEGRADED, UNAVAILABLE, Mode, without_store
 from tidegate.errors import ConfigError, StoreBusyError, StoreError
 from tidegate.stores.base import Store
@@ -89,7 +89,6 @@ def command(backend: Backend, operation: Operation[None]) -> Steps[None]:
         on_this_host(store, backend.on_outage, operation)
         message = f"the change may not have reached {store.location}; repeat it later ({error})"
         raise StoreError(message) from error
-    repeat_reset(store, operation)
 
 
 def on_this_host(store: Store, policy: str, operation: Operation[Any]) -> None:

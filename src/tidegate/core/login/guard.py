@@ -12,6 +12,7 @@ from tidegate.algorithms.lockouts import Lockouts
 from tidegate.algorithms.operations import Edit, Forget, Key
 from tidegate.algorithms.tally import NO_RATES, Rates
 from tidegate.core.addresses import DEFAULT_IPV6_PREFIX, address_key, check_ipv6_prefix, typed_keys
+from tidegate.core.fallback import repeat_reset
 from tidegate.core.gauge import LOGIN, Gauge
 from tidegate.core.holding import command, exact_backend
 from tidegate.core.limiter import check_name
@@ -166,7 +167,9 @@ class LoginGuard:
 
     def _reset(self, username: str, address: str | None) -> Steps[None]:
         who, tag = self._target(username, address)
-        return command(self._backend, Edit(who.user, partial(guesses.reset, tag)))
+        reset = Edit(who.user, partial(guesses.reset, tag))
+        yield from command(self._backend, reset)
+        repeat_reset(self._backend.store, reset)
 
     def _block(self, username: str, duration: Duration, address: str | None) -> Steps[None]:
         who, tag = self._target(username, address)

@@ -187,7 +187,8 @@ def test_policy_file(build, tmp_path):
 def test_a_bad_rate_fails_before_any_request(build):
     with pytest.raises(ConfigError, match="fortnite"):
         app = build(rules="5/fortnite").app
-        asyncio.run(app({"type": "lifespan"}, partial(asyncio.sleep, 0), partial(asyncio.sleep, 0)))
+        receive = partial(asyncio.sleep, 0, {"type": "lifespan.startup"})
+        asyncio.run(app({"type": "lifespan"}, receive, asyncio.Queue().put))
 
 
 def guarded_login(failures):

@@ -9,7 +9,8 @@ from tests.web.sites import CLIENT
 from tidegate import ConfigError, Limiter, RateLimitExceeded, Rule, client_ip, header, open_store
 from tidegate.testing import FakeClock
 from tidegate.web import Request, decision_for
-from tidegate.web.engine import Engine, RouteLimit
+from tidegate.web.engine import Engine
+from tidegate.web.routes import Step
 
 PREFLIGHT = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
 API_KEY = header("X-API-Key", verified=True)
@@ -253,7 +254,7 @@ def test_a_refusal_that_the_app_raises_has_no_quota_headers(site):
 
 
 def test_a_route_limit_is_a_second_step_on_the_same_store(site):
-    route = RouteLimit([Rule("route", "1/minute", key=header("X-API-Key"))])
+    route = Step(Rule("route", "1/minute", key=header("X-API-Key")))
     app = site("100/minute", lambda carrier: route.check(carrier["tidegate"]) and 429)
     first, second = app.get(), app.get()
     assert (first.headers["ratelimit-limit"], left(first)) == ("1", 0)

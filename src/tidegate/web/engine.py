@@ -7,7 +7,6 @@ from collections.abc import Callable, Coroutine, Iterable
 from functools import cache
 from inspect import isawaitable
 from typing import Any, TypedDict, Unpack
-from weakref import WeakKeyDictionary
 
 from tidegate.core.addresses import DEFAULT_IPV6_PREFIX
 from tidegate.core.deciding import decide
@@ -246,39 +245,6 @@ class Engine:
 
     def _wants_problem(self, request: Request) -> bool:
         return self._problem or PROBLEM in (request.header("accept") or "")
-
-
-class RouteLimit:
-    """A route's own rules: a second step, on the store and settings of the request's engine."""
-
-    def __init__(self, rules: Rules) -> None:
-        self.rules = as_rules(rules)
-        self._own_store = one_store(self.rules, None)
-        self._unguarded = unguarded(self.rules)
-        self._by_engine: WeakKeyDictionary[Engine, Limits] = WeakKeyDictionary()
-
-    def check(self, request: Request) -> Refusal | None:
-        engine = request.engine or default_engine()
-        return engine.check(request, self._limits(engine, request))
-
-    async def acheck(self, request: Request) -> Refusal | None:
-        engine = request.engine or default_engine()
-        return await engine.acheck(request, self._limits(engine, request))
-
-    def limits(self, engine: Engine) -> Limits:
-        """Return the rules with their counters, as they are under `engine`."""
-        limits = self._by_engine.get(engine)
-        if limits is None:
-            store = engine.store if self._own_store is None else self._own_store
-            limits = self._by_engine[engine] = Limits(self.rules, store, engine.on_outage)
-        return limits
-
-    def _limits(self, engine: Engine, request: Request) -> Limits:
-        for rule in self._unguarded:
-            first_step = engine.limits.match(request.method, request.path).costs
-            if not any(limit.rule.caps_addresses(rule) for limit, _ in first_step):
-                raise unguarded_error(rule)
-        return self.limits(engine)
 
 
 @cache

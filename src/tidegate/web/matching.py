@@ -88,7 +88,6 @@ class Limits:
     """Rules that are decided together, on one store."""
 
     def __init__(self, rules: Sequence[Rule], store: str | Store | None, on_outage: str) -> None:
-        self.store = store
         self.all = [Limit(rule, store, on_outage) for rule in rules]
         self.names = frozenset(rule.name for rule in rules)
         # The first claim's outage policy applies to them all.

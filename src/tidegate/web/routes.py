@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypedDict, Unpack
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from tidegate.core.backend import Backend
 from tidegate.core.rates import Duration
 from tidegate.errors import ConfigError, StoreError
 from tidegate.stores.base import Store
 from tidegate.web.drivers import AWAITING, BLOCKING, Driver, run_now
-from tidegate.web.engine import Engine, RouteLimit, default_engine
+from tidegate.web.engine import Engine, default_engine
 from tidegate.web.matching import Limit, Limits, unguarded, unguarded_error
 from tidegate.web.refusals import Refusal
 from tidegate.web.request import Request
@@ -62,12 +62,15 @@ def rules_of(engine: Engine) -> list[Found]:
 
 
 class Step:
-    """A limit on one route, under the name that its counters have in the store."""
+    """A limit on one route, under the name that its counters have in the store.
+
+    It runs on the store and settings of the request's engine, after that engine's own rules.
+    """
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
-        self._route = RouteLimit(rule)
         self._needs_guard = bool(unguarded([rule]))
+        self._by_engine: WeakKeyDictionary[Engine, Limits] = WeakKeyDictionary()
         self._latest: tuple[Engine, Limits] | tuple[None, None] = (None, None)
 
     def check(self, request: Request) -> Refusal | None:
@@ -85,16 +88,21 @@ class Step:
         if bound is not engine:
             limits = self._bind(engine)
         if self._needs_guard:
-            limits = self._route._limits(engine, request)
+            first_step = engine.limits.match(request.method, request.path).costs
+            self._require_guard(limit.rule for limit, _ in first_step)
         rest = engine.begin(request, limits, io)
         return None if rest is None else _all_or_none(rest, request, io)
 
     def found(self, engine: Engine | None) -> Found:
         """Return the limit as it runs under `engine`, raising what its first request would."""
         engine = engine or default_engine()
-        if self._needs_guard and not any(rule.caps_addresses(self.rule) for rule in engine.rules):
-            raise unguarded_error(self.rule)
+        if self._needs_guard:
+            self._require_guard(engine.rules)
         return Found(engine, self._bind(engine).all[0])
+
+    def _require_guard(self, rules: Iterable[Rule]) -> None:
+        if not any(rule.caps_addresses(self.rule) for rule in rules):
+            raise unguarded_error(self.rule)
 
     def _bind(self, engine: Engine) -> Limits:
         if self.rule.name in engine.limits.names:
@@ -102,7 +110,10 @@ class Step:
                 f"a route's limit and a rule are both named {self.rule.name!r}, so a request "
                 "would be charged twice; rename one"
             )
-        limits = self._route.limits(engine)
+        limits = self._by_engine.get(engine)
+        if limits is None:
+            store = engine.store if self.rule.store is None else self.rule.store
+            limits = self._by_engine[engine] = Limits([self.rule], store, engine.on_outage)
         if limiter := limits.all[0].limiter:
             _route_backends.add(limiter._backend)
         self._latest = engine, limits

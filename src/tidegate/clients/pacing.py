@@ -14,7 +14,7 @@ from tidegate.clients import deadlines
 from tidegate.clients.advice import may_advise, read_advice
 from tidegate.clients.fields import Fields, Text, by_name
 from tidegate.clients.identity import caller_of, conceal, credentials_in, host_of
-from tidegate.clients.schedule import Call, ColdStart, Schedule, Twins
+from tidegate.clients.schedule import Call, ColdStart, Schedule
 from tidegate.clients.spacing import default_name, exit_rates, queue_rate, read_caps
 from tidegate.core.backend import Backend
 from tidegate.core.deciding import check_cost, check_key
@@ -24,7 +24,7 @@ from tidegate.core.paced import check_cost_option
 from tidegate.core.rates import Duration, Rate, parse_duration
 from tidegate.errors import ConfigError
 from tidegate.stores.base import Store
-from tidegate.stores.steps import Steps, arun_steps, run_steps
+from tidegate.stores.steps import Steps, Twins, arun_steps, run_steps
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")

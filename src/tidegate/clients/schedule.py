@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Adjust, Admit, Block, Claim, Outcome, Read, Refund
@@ -20,7 +19,7 @@ from tidegate.core.outage import UNAVAILABLE, Mode
 from tidegate.core.plan import Plan
 from tidegate.core.rates import Rate, parse_rates
 from tidegate.errors import ConfigError, RateLimitExceeded, StoreError
-from tidegate.stores.steps import Steps
+from tidegate.stores.steps import Steps, Twins
 
 PAUSE = "server pause"
 """The name under which every client keeps its pauses, whatever its own name and rate."""
@@ -45,13 +44,6 @@ class ColdStart(NamedTuple):
 
     left: int
     refund: Refund
-
-
-class Twins(NamedTuple):
-    """A function and its async twin, as the runner of a step."""
-
-    run: Callable[[Any], Any]
-    arun: Callable[[Any], Any]
 
 
 @lru_cache(maxsize=256)
@@ -142,10 +134,11 @@ class Schedule:
 
             left = None if deadline is None else max(deadline - self.now(), 0) / SECOND
             throttle = partial(limiter.throttle, cost=cost, timeout=left)
-            athrottle = partial(limiter.athrottle, cost=cost, timeout=left)
-            # Only the store can say at once whether a deadline will be met.
             if left is None:
                 athrottle = partial(throttle_in_turn, limiter, cost=cost)
+            else:
+                # Only the store can say at once whether a deadline will be met.
+                athrottle = partial(limiter.athrottle, cost=cost, timeout=left)
             place = yield Twins(throttle, athrottle), key
             if outcomes := (yield from self._pass_exit(call, place, last_checks)):
                 return self._cold_start(call, outcomes)

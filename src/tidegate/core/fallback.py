@@ -104,7 +104,7 @@ def repeat_reset(store: Store, reset: Operation[None]) -> None:
         # Another process on this host may have been through one.
         with suppress(ConfigError, OSError, StoreError):
             host = _host_store()
-            if os.path.exists(host.location.removeprefix("local://")):
+            if os.path.exists(host.path):
                 host.run(_Moved(reset, store.identity))
 
 

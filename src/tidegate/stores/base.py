@@ -29,6 +29,9 @@ class Store(ABC):
 
     exact: ClassVar[bool] = True
 
+    path = ""
+    """The directory of a store that is kept in this host's files."""
+
     def __init__(self, url: str, *, clock: Clock | None, timeout: float | None) -> None:
         """Check the settings and connect to nothing. Without `clock`, a server's own applies."""
         self.clock: Clock = clock or SYSTEM_CLOCK

@@ -51,6 +51,14 @@ class Call:
             self.result = result
 
 
+def by_key(calls: Sequence[Call]) -> dict[Key, list[Call]]:
+    """Group calls that each have one key, keeping their order."""
+    grouped: dict[Key, list[Call]] = {}
+    for call in calls:
+        grouped.setdefault(call.operation.keys[0], []).append(call)
+    return grouped
+
+
 def rehearse(calls: Sequence[Call], records: MutableMapping[Key, bytes], now: int) -> list[object]:
     """Apply `calls` in order to `records`. Return what to finish each with, once that is stored."""
     results: list[object] = []

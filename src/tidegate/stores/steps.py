@@ -5,8 +5,8 @@ A conversation is a generator. It yields who is to run what, and gets back the r
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any, Protocol, TypeVar, cast
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -15,6 +15,13 @@ class Runner(Protocol):
     def run(self, argument: Any, /) -> Any: ...
 
     async def arun(self, argument: Any, /) -> Any: ...
+
+
+class Twins(NamedTuple):
+    """A function and its async twin, as the runner of a step."""
+
+    run: Callable[[Any], Any]
+    arun: Callable[[Any], Any]
 
 
 Steps = Generator[tuple[Runner, Any], Any, T]

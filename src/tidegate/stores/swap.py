@@ -12,7 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from tidegate.algorithms.operations import Key, Operation
 from tidegate.errors import StoreBusyError
-from tidegate.stores.batching import FEWEST_ROUNDS, Call, TaskBatcher, ThreadBatcher, rehearse
+from tidegate.stores.batching import (
+    FEWEST_ROUNDS,
+    Call,
+    TaskBatcher,
+    ThreadBatcher,
+    by_key,
+    rehearse,
+)
 from tidegate.stores.clock import Clock
 from tidegate.stores.stepwise import arun_stepwise, run_stepwise
 
@@ -136,11 +143,8 @@ class SwapDriver:
                 return
 
     def _propose(self, calls: list[Call]) -> list[_Attempt]:
-        by_key: dict[Key, list[Call]] = {}
-        for call in calls:
-            by_key.setdefault(call.operation.keys[0], []).append(call)
         attempts = []
-        for key, sharing in by_key.items():
+        for key, sharing in by_key(calls).items():
             digest = self._digest(key)
             attempts.append(self._attempt(key, digest, self._seen.get(digest, _ABSENT), sharing))
         return attempts

@@ -22,9 +22,9 @@ def live_store(store: Store) -> Store:
             "memory:// is private to each process, so no command can reach it; "
             "give the app local:// or a network store"
         )
-    if directory := _directory(store):
+    if store.path:
         # The app's bound may be higher than ours, and looking must never evict its keys.
-        return open_store(f"local://{quote(directory)}?create=false&{_UNBOUNDED}")
+        return open_store(f"local://{quote(store.path)}?create=false&{_UNBOUNDED}")
     return store
 
 
@@ -32,13 +32,7 @@ def reach(store: Store) -> str:
     """Say what state `store` is in, or raise StoreError."""
     if isinstance(store, MemoryStore):
         return "private to each process"
-    if (directory := _directory(store)) and not Path(directory, DATA_FILE).exists():
+    if store.path and not Path(store.path, DATA_FILE).exists():
         return "not created yet"
     live_store(store).run(Read(("tidegate check", "")))
     return "reachable"
-
-
-def _directory(store: Store) -> str:
-    """Return a local store's directory, without importing a module that Windows lacks."""
-    scheme, _, place = store.location.partition("://")
-    return place if scheme == "local" else ""

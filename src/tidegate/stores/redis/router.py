@@ -17,7 +17,7 @@ from tidegate.errors import StoreBusyError, StoreError
 from tidegate.stores.redis.layouts import Layout
 from tidegate.stores.redis.node import Node
 from tidegate.stores.redis.script import pack, with_source
-from tidegate.stores.steps import Steps, arun_steps, run_steps
+from tidegate.stores.steps import Steps, Twins, arun_steps, run_steps
 
 Request = tuple[bytes, bytes]
 """A key's name, and a command on it."""
@@ -25,14 +25,6 @@ Request = tuple[bytes, bytes]
 _ASKING = pack("ASKING")
 _MOST_DETOURS = 8
 _UNSENT = object()
-
-
-class _Pause:
-    def run(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-    async def arun(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
 
 
 class Router:
@@ -105,7 +97,7 @@ class Router:
             if kind == "HELD":
                 if monotonic() > deadline:
                     raise StoreBusyError("Redis answers, but too many callers want the same key")
-                yield _Pause(), pause
+                yield Twins(time.sleep, asyncio.sleep), pause
                 pause = min(pause * 1.5, 0.005)
             elif len(detours) == _MOST_DETOURS:
                 raise node.server.refusal(reply)

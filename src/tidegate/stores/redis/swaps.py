@@ -14,7 +14,7 @@ from time import monotonic_ns
 from tidegate.algorithms.meter import SECOND
 from tidegate.algorithms.operations import Key
 from tidegate.errors import StoreError
-from tidegate.stores.batching import Call, TaskBatcher, ThreadBatcher, rehearse
+from tidegate.stores.batching import Call, TaskBatcher, ThreadBatcher, by_key, rehearse
 from tidegate.stores.clock import Clock
 from tidegate.stores.redis.pool import MOST_CONNECTIONS
 from tidegate.stores.redis.router import Router
@@ -55,10 +55,7 @@ class Swapper:
         await (asyncio.gather(*map(arun_steps, swaps)) if swaps[1:] else arun_steps(swaps[0]))
 
     def _swaps(self, calls: list[Call]) -> list[Steps[None]]:
-        by_key: dict[Key, list[Call]] = {}
-        for call in calls:
-            by_key.setdefault(call.operation.keys[0], []).append(call)
-        return [self._swap(key, sharing) for key, sharing in by_key.items()]
+        return [self._swap(key, sharing) for key, sharing in by_key(calls).items()]
 
     def _swap(self, key: Key, calls: list[Call]) -> Steps[None]:
         try:

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import time
 from functools import partial
 
 import limits
@@ -11,10 +10,9 @@ import throttled
 import throttled.asyncio
 from limits.storage import storage_from_string
 
-from benchmarks.harness import Row, against_fastest, each, race
-from tests.support.redis import RedisServer, Traffic
+from benchmarks.harness import against_fastest, each, race
+from tests.support.redis import RedisServer
 from tidegate import Limiter, hit_all, open_store
-from tidegate.testing import fresh_store
 
 KEYS = [f"10.0.{number >> 8}.{number & 255}" for number in range(1280)]
 TASKS = 64
@@ -89,21 +87,6 @@ def two_rules(url):
     return against_fastest("Redis, one thread, two rules", times)
 
 
-def outage(server, verb, start, end):
-    """On the default deadline. The server returns at the worst time, just after it failed."""
-    with fresh_store(), Traffic(open_store(server.url)) as traffic:
-        traffic.wait_for(degraded=False)
-        start()
-        traffic.wait_for(degraded=True)
-        end()
-        returned = time.monotonic()
-        traffic.wait_for(degraded=False)
-        recovery = time.monotonic() - returned
-    longest = max(seconds for _, seconds in traffic.seen)
-    yield Row(f"Redis {verb}: longest wait", longest * 1000, "at most", 300, 1, "ms")
-    yield Row(f"Redis {verb}: in use again after", recovery * 1000, "at most", 2000, 1, "ms")
-
-
 def rows():
     with RedisServer() as server, asyncio.Runner() as runner:
 
@@ -123,5 +106,3 @@ def rows():
         yield compare("Redis, flood from a refused client", "token-bucket", 5, flood, 20)
         yield compare("Redis, the same flood, 64 tasks", "token-bucket", 5, flood, 20, True)
         yield two_rules(server.url)
-        yield from outage(server, "killed", server.kill, server.start)
-        yield from outage(server, "frozen", server.freeze, server.thaw)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from typing import Any
 
 import click
@@ -16,6 +15,7 @@ from tidegate.cli.output import printable
 from tidegate.cli.replay.command import replay
 from tidegate.cli.serve.command import serve
 from tidegate.errors import ConfigError, StoreError
+from tidegate.runtime.log import log
 from tidegate.runtime.native import COMPILED
 
 _BUILD = "compiled" if COMPILED else "plain Python"
@@ -65,6 +65,5 @@ def tidegate(context: click.Context) -> None:
     """Choose rate limits, see who is hitting you, and act without a deploy."""
     if context.invoked_subcommand != serve.name:
         # The library's log speaks of live requests and outage policies, which a command has not.
-        log = logging.getLogger("tidegate")
         log.disabled = True
         context.call_on_close(lambda: setattr(log, "disabled", False))

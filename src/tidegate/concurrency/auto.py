@@ -9,7 +9,6 @@ queue moves into the line, which lets it through in portions, and where it shows
 
 from __future__ import annotations
 
-import logging
 import sys
 from collections.abc import Callable
 from time import monotonic
@@ -27,8 +26,7 @@ from tidegate.runtime.background import HAS_THREADS
 from tidegate.runtime.cache import Cache
 from tidegate.runtime.clock import SECOND, SYSTEM_CLOCK
 from tidegate.runtime.io import IO, on_event_loop, running_loop
-
-log: Final = logging.getLogger("tidegate")
+from tidegate.runtime.log import log
 
 cap_watchers: Final[list[Callable[[str, int], None]]] = []
 """Each hears of a limit's name, and by how much its cap has moved. One that is off counts as 0."""

@@ -3,7 +3,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from typing import Any, Final, final
@@ -25,8 +24,7 @@ from tidegate.addresses.proxy_alarm import (
 from tidegate.errors import ConfigError
 from tidegate.gate.source import Source
 from tidegate.runtime.cache import Cache
-
-log: Final = logging.getLogger("tidegate")
+from tidegate.runtime.log import log
 
 HIDDEN: Final = "hidden:"
 """The peer of a request from another host, once the server has replaced it from a header.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable
 from functools import partial
@@ -11,10 +10,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 from weakref import WeakSet, ref
 
 from tidegate.runtime.background import HAS_THREADS, Background
+from tidegate.runtime.log import log
 
 T = TypeVar("T")
 
-log = logging.getLogger("tidegate")
 
 _LOOK_EVERY = 0.25
 _LONGEST_LOAD = 5

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Awaitable, Callable, MutableMapping
 from functools import partial
 from typing import Any, Unpack
@@ -15,6 +14,7 @@ from tidegate.gate.rules import Rules
 from tidegate.gate.settings import Options, Settings
 from tidegate.gate.source import KEY
 from tidegate.runtime.io import AWAITING, on_event_loop
+from tidegate.runtime.log import log
 from tidegate.web.apps import keep_from_error_log, name_of, own_root_path
 from tidegate.web.asgi_exchange import ASGIExchange, send_refusal
 
@@ -24,8 +24,6 @@ Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Any]]
 Send = Callable[[Any], Awaitable[None]]
 App = Callable[[Any, Receive, Send], Awaitable[None]]
-
-log = logging.getLogger("tidegate")
 
 
 class Layer:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from inspect import iscoroutinefunction
@@ -13,11 +12,11 @@ from tidegate.core.exceeded import RateLimitExceeded
 from tidegate.errors import ConfigError
 from tidegate.gate.lookup import client_ip
 from tidegate.login import LoginGuard
+from tidegate.runtime.log import log
 
 UsernameOption = str | Sequence[str] | Callable[[Any], object]
 SucceededOption = int | Callable[[Any], object] | None
 
-log = logging.getLogger("tidegate")
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 _MOST_NAMES = 4

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +10,8 @@ from tidegate.cli.policies import policy_settings
 from tidegate.errors import ConfigError
 from tidegate.gate.reloading import LivePolicy
 from tidegate.gate.settings import Settings
+from tidegate.runtime.log import log
 from tidegate.stores.memory.store import MemoryStore
-
-log = logging.getLogger("tidegate")
 
 
 def served_policy(

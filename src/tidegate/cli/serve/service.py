@@ -4,7 +4,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, Final, final
@@ -26,11 +25,11 @@ from tidegate.gate.reloading import LivePolicy
 from tidegate.gate.settings import Settings
 from tidegate.gate.ticket import Ticket
 from tidegate.runtime.io import AWAITING
+from tidegate.runtime.log import log
 
 Reply = tuple[int, list[tuple[bytes, bytes]], bytes]
 """A status, headers and a body."""
 
-log = logging.getLogger("tidegate")
 
 _SECONDS_BETWEEN_COMPLAINTS: Final = 10
 _UNAVAILABLE = Refusal(503, "rate limiting is unavailable", retry_after=1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
@@ -22,12 +21,11 @@ from tidegate.errors import StoreError
 from tidegate.gate.lookup import ticket_of
 from tidegate.gate.ticket import Ticket
 from tidegate.login import Attempt, LoginGuard
+from tidegate.runtime.log import log
 from tidegate.web.django import accounts, conf
 from tidegate.web.django.decorator import served
 from tidegate.web.django.serving import current_ticket
 from tidegate.web.logins import SAFE_METHODS, SucceededOption, UsernameOption, ViewGuard
-
-log = logging.getLogger("tidegate")
 
 _VERIFIED_BY = "_tidegate_verified_by"
 

@@ -26,10 +26,10 @@ from tidegate import (
     observe,
     open_store,
 )
-from tidegate.addresses.known_client import KnownClient
 from tidegate.algorithms.operations import Edit
 from tidegate.algorithms.record import BLOCKED, expiry, mark, weight
 from tidegate.failover import backlog
+from tidegate.gate import Call, Gate, Settings, Source
 from tidegate.login import guesses, normalize_username
 from tidegate.runtime.io import BLOCKING, run_now
 from tidegate.testing import FakeClock
@@ -281,7 +281,8 @@ class TestLooserLayers:
         self, store, private
     ):
         guard = LoginGuard("login", per_address="3/day", per_account="2/hour", store=store)
-        client = KnownClient(private)
+        ticket = Gate(Source(), Settings(trusted_proxies=0)).enter(Call("POST", "/", private))
+        client = ticket.client_ip.encode().decode()  # a copy will do
         login(guard, address=client, right=True)
         fail(guard, 2, address=CAFE)
         assert [login(guard, f"user{number}", client) for number in range(4)] == [0, 0, 0, DAY]

@@ -7,7 +7,6 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from tests.web.sites import CLIENT, Site, environ_for, http_scope
 from tidegate import ConfigError, LoginGuard, RateLimitExceeded, client_ip
-from tidegate.addresses.known_client import KnownClient
 from tidegate.addresses.networks import Networks
 from tidegate.addresses.parsing import address_key, typed_keys
 from tidegate.addresses.proxy_alarm import proxy_alarm
@@ -337,6 +336,8 @@ def test_so_is_a_guard_that_refuses_one(errors, layer):
     ("trusted", "peer", "chain", "is_known"),
     [
         (0, PROXY, None, True),
+        (1, PROXY, None, False),
+        (1, PROXY, "10.1.2.3", True),
         ("loopback", "::1", PROXY, True),
         ("loopback", PROXY, None, True),
         (None, PROXY, None, False),
@@ -349,4 +350,10 @@ def test_the_settings_can_show_that_a_private_address_is_one_client(
     site, trusted, peer, chain, is_known
 ):
     found = seen(site, peer, {XFF: chain} if chain else {}, trusted_proxies=trusted)
-    assert isinstance(found, KnownClient) == is_known
+    assert proxy_alarm.is_client(found) == is_known
+
+
+def test_an_address_is_no_longer_one_client_once_it_forwards(site):
+    for headers, is_known in ({}, True), ({XFF: CLIENT}, False):
+        found = seen(site, PROXY, headers, trusted_proxies="loopback")
+        assert (found, proxy_alarm.is_client(found)) == (PROXY, is_known)

@@ -35,11 +35,20 @@ class ProxyAlarm:
     def __init__(self) -> None:
         self.advice: Cache[str, str] = Cache(4096)
         """By key, what to do about a suspect. It is empty for one that proved to be a client."""
+        self.clients: Cache[str, bool] = Cache(16_384)
+        """By key, whether the proxy settings showed a suspect's latest request to be its own."""
         self.quiet_until = 0.0
 
     def advise(self, key: str, advice: str) -> None:
         if self.advice.get(key) != advice:
             self.advice.put(key, advice)
+
+    def vouch(self, key: str, is_client: bool) -> None:
+        if self.clients.get(key) is not is_client:
+            self.clients.put(key, is_client)
+
+    def is_client(self, key: str) -> bool:
+        return self.clients.get(key, False)
 
     def suspect(self, key: str, entry: str) -> None:
         """Suspect an address that the app passed in, unless a web layer knows better."""

@@ -7,7 +7,6 @@ import os
 import re
 from typing import Any, Final, final
 
-from tidegate.addresses.known_client import KnownClient
 from tidegate.addresses.networks import WORKERS, Networks, proxy_entry
 from tidegate.addresses.parsing import (
     DEFAULT_IPV6_PREFIX,
@@ -58,6 +57,8 @@ class Client:
         """If it looks like a proxy, what `trusted_proxies` would call it."""
         self.advice = ""
         """If it does, what to tell the operator when it is refused."""
+        self.is_one_client = False
+        """If it does, whether the settings show that it is none, as a login guard needs to know."""
         self.forwarding: Client | None = None
         """If it does, the same address as it forwards someone else's request."""
 
@@ -106,17 +107,21 @@ class Proxies:
         self._warned = False
 
     def client(self, source: Source, native: Any) -> Client:
-        peer = self.describe(source.peer(native) or "")
+        client = peer = self.describe(source.peer(native) or "")
         if peer.claimed and not self._hops and (self.declared or self._no_proxy):
-            return self._by_either_reading(source, native, peer)
-        if peer.trusted or self._hops:
-            return self._walk(source.forwarded(native, self.header), peer)
-        if peer.proxy_entry:
+            client = self._by_either_reading(source, native, peer)
+        elif peer.trusted or self._hops:
+            client = self._walk(source.forwarded(native, self.header), peer)
+        elif peer.proxy_entry:
             proxy_alarm.advise(peer.key, peer.advice)
             if peer.forwarding is not None and source.was_forwarded(native):
                 self._warn(peer)
-                return peer.forwarding
-        return peer
+                client = peer.forwarding
+        if client.proxy_entry:
+            # Where proxies are given by number, the peer is one even if it forwards nothing.
+            is_counted_proxy = self._hops > 0 and client is peer
+            proxy_alarm.vouch(client.key, client.is_one_client and not is_counted_proxy)
+        return client
 
     def within(self, source: Source, native: Any, outer: Client) -> Client:
         """Return the client for an inner layer, which follows the outer one's proxies if it can."""
@@ -136,10 +141,7 @@ class Proxies:
             # Allowing an undeclared proxy must not allow everyone behind it.
             twin = client.forwarding = self._new_client(address)
             twin.allowed, twin.forwarding = False, twin
-        is_described = self.declared or self._no_proxy
-        if is_described and client.proxy_entry and client.key != UNKNOWN and not client.trusted:
-            # Where it forwards for nobody it is one client, as a login guard needs to know.
-            client.address, client.key = KnownClient(address), KnownClient(client.key)
+        client.is_one_client = (self.declared or self._no_proxy) and not client.trusted
         return self._clients.put(address, client)
 
     def _new_client(self, address: str) -> Client:

@@ -18,7 +18,6 @@ HTML = "text/html; charset=utf-8"
 JSON = "application/json"
 PROBLEM = "application/problem+json"
 
-_KEPT = ("access-control-", "vary")
 _PROBLEM_TYPES = "https://iana.org/assignments/http-problem-types#"
 _TITLES = {
     403: "Forbidden",

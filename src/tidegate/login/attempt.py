@@ -8,7 +8,6 @@ from functools import partial
 from time import monotonic_ns
 from typing import Final, final
 
-from tidegate.addresses.known_client import KnownClient
 from tidegate.addresses.networks import proxy_entry
 from tidegate.addresses.parsing import parse_address
 from tidegate.addresses.proxy_alarm import proxy_alarm
@@ -49,7 +48,7 @@ class Attempt:
         self._address = str(address).strip().partition("/")[0]
         where = self._who.address[1]
         packed = parse_address(where.partition("/")[0])
-        is_known = isinstance(address, KnownClient)
+        is_known = proxy_alarm.is_client(where)
         self._proxy = "" if packed is None or is_known else proxy_entry(packed, where)
         self._is_one_client = packed is not None and not self._proxy
         self._find_account = find_account

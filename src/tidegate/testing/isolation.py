@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import quote
 
+from tidegate.addresses.proxy_alarm import proxy_alarm
 from tidegate.failover.default_store import replace_default_store
 from tidegate.runtime.clock import Clock
 from tidegate.stores.base import Store
@@ -25,6 +26,7 @@ def fresh_store(clock: Clock | None = None) -> Iterator[Store]:
     directory = os.path.join(tempfile.gettempdir(), f"tidegate-test-{os.urandom(12).hex()}")
     url = f"local://{quote(directory)}" if os.name == "posix" else "memory://"
     store = open_store(url, clock=clock)
+    proxy_alarm.clients.clear()
     try:
         with replace_default_store(store):
             yield store

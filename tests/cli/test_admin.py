@@ -115,7 +115,7 @@ def test_a_key_from_a_header(cli, policy, source, key):
 
 def test_a_client_whose_preflights_are_refused(cli, policy, source):
     preflight = policy, "192.0.2.1", "OPTIONS", "/", {"access-control-request-method": "PUT"}
-    assert all(admitted(*preflight) for _ in range(3))
+    assert all(admitted(*preflight) for _ in range(2))
     assert cli.json("status", "site", "192.0.2.1", *source)["allowed"]
     assert [admitted(*preflight) for _ in range(2)] == [True, False]
     assert cli.json("status", "site", "192.0.2.1", *source)["key"] == "preflight:192.0.2.1"

@@ -152,12 +152,13 @@ def test_header_formats(build):
     assert "RateLimit-Limit" not in headers
 
 
-def test_preflights_outlast_requests_and_have_a_limit_too(build):
-    client = build(rules="2/minute")
+@pytest.mark.parametrize("cost", [1, 5])
+def test_preflights_outlast_requests_by_one(build, cost):
+    client = build(rules=Rule("all", f"{2 * cost}/minute", cost=cost))
     for status in 200, 200, 429:
         assert client.request("OPTIONS", "/", headers=PREFLIGHT).status_code == 200
         assert client.post().status_code == status
-    assert client.statuses(2, "/", "OPTIONS", headers=PREFLIGHT) == [200, 429]
+    assert client.statuses(1, "/", "OPTIONS", headers=PREFLIGHT) == [429]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import logging
+import random
 import uuid
 
 import pytest
@@ -26,6 +27,21 @@ API_KEY = header("X-API-Key", verified=True)
 
 def left(reply):
     return int(reply.headers["ratelimit-remaining"])
+
+
+@pytest.mark.parametrize(
+    "rate", ["5/minute", "5/minute fixed-window", "5/minute sliding-window", "5/minute burst 9"]
+)
+def test_no_preflight_is_refused_before_a_request_is(rate):
+    chance, clock = random.Random(rate), FakeClock()
+    limits = gate.Gate(gate.Source(), Settings(rate, store=open_store("memory://", clock=clock)))
+    for client in (f"192.0.2.{number}" for number in range(40)):
+        preflight = gate.Call("OPTIONS", "/", client, {"access-control-request-method": "PUT"})
+        refusal = None
+        while refusal is None:
+            clock.advance(chance.choice([0, 0, 1, 20]))
+            assert limits.enter(preflight).refusal is None
+            refusal = limits.enter(gate.Call("PUT", "/", client)).refusal
 
 
 def test_a_bare_rate_counts_each_address_before_the_app_works(site):

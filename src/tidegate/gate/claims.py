@@ -24,7 +24,8 @@ Answers = dict[str, object]
 """What a rule's functions have returned, by option."""
 
 _NO_ANSWERS: Final[Answers] = {}
-_PREFLIGHTS_PER_REQUEST: Final = 2
+_EVEN: Final = ("rolling-window", "sliding-log", "leaky-bucket")
+"""The algorithms that never admit more than their limit within one period."""
 _MOST_PREFLIGHTS: Final = 10**9
 
 
@@ -84,11 +85,11 @@ class Demand:
             caller = bound.caller or _caller(source, native, ticket, bound, answers)
             self.callers[bound.name] = caller
         if bound.plans is not None:
-            rate = answers.get("rate")
-            if self._ample:
-                rate = _for_preflights(bound.plans.at(rate).rates)
-            asked = answers.get("cost", cost)
+            rate, asked = answers.get("rate"), answers.get("cost", cost)
             claim = bound.plans.claim(self.space + key, asked, rate, bound.max_wait)
+            if self._ample:
+                rates = bound.plans.at(rate).rates
+                claim.terms = bound.plans.at(_for_preflights(rates, claim.cost))
             self.claims.append(claim)
             cost = claim.cost
         if bound.slots is not None and (cost or bound.auto is not None):
@@ -138,12 +139,12 @@ def is_preflight(source: Source, native: Any, rules: RuleSet) -> bool:
     return not keyed and source.header(native, "content-length") in (None, "", "0")
 
 
-def _for_preflights(rates: tuple[Rate, ...]) -> str:
-    """A page can read its 429 only if the preflight passed, so preflights must outlast requests."""
+def _for_preflights(rates: tuple[Rate, ...], cost: int) -> str:
+    """A page can read its 429 only if the preflight passed, so one more passes than requests do."""
     by_period: dict[int, int] = {}
     for rate in rates:
         if not rate.unlimited:
-            count = max(rate.limit, rate.burst) * _PREFLIGHTS_PER_REQUEST
+            count = rate.limit + (0 if rate.algorithm in _EVEN else rate.burst) + cost
             by_period[max(round(rate.period * 1000), 1)] = min(count, _MOST_PREFLIGHTS)
     texts = [f"{count}/{period}ms rolling-window" for period, count in by_period.items()]
     return "; ".join(texts) or "unlimited"

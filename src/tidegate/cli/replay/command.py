@@ -20,7 +20,6 @@ from tidegate.cli.replay.page import page_lines
 from tidegate.cli.replay.rehearsal import Rehearsal, Timeline
 from tidegate.cli.replay.report import listings, summary
 from tidegate.errors import ConfigError
-from tidegate.runtime.clock import SECOND
 
 
 @click.command()
@@ -106,7 +105,7 @@ def _replay(rehearsal: Rehearsal, logs: Logs, paths: list[str], top: int) -> Rep
         logs.add(path)
     if not logs.requests:
         raise ConfigError(_why_empty(logs))
-    timeline = Timeline(logs.first // SECOND, logs.last // SECOND)
+    timeline = Timeline(*logs.span())
     for entries in logs.in_order():
         rehearsal.run(entries, timeline)
     require_headers(rehearsal)

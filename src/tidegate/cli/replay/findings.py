@@ -41,8 +41,8 @@ def make_report(logs: Logs, rehearsal: Rehearsal, timeline: Timeline, top: int) 
         "first_unreadable": next(iter(logs.faults.values()), None),
         "denied": rehearsal.denied.total(),
         "delayed": rehearsal.delayed,
-        "start": timestamp(logs.first // SECOND),
-        "end": timestamp(logs.last // SECOND),
+        "start": timestamp(timeline.first),
+        "end": timestamp(timeline.last),
         "notes": list(_notes(logs, rehearsal)),
         "rules": [
             _rule(limit.limiter, rehearsal.tallies[limit.rule.name].by_key)

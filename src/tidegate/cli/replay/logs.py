@@ -10,13 +10,13 @@ from __future__ import annotations
 import gzip
 import io
 import sqlite3
-import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from tidegate.cli.replay.formats import LineReader
 from tidegate.errors import ConfigError
+from tidegate.runtime.clock import SECOND
 
 STANDARD_INPUT = "-"
 
@@ -42,8 +42,6 @@ class Logs:
         self._database.execute(f"CREATE TABLE requests (file_start, {', '.join(self._columns)})")
         self.close = self._database.close
         self.requests = self.unreadable = 0
-        self.first, self.last = sys.maxsize, 0
-        """The times of the earliest and the latest request."""
         self.faults: dict[str, dict[str, str | int]] = {}
         """For each reason, the first line that could not be read for it."""
 
@@ -59,6 +57,11 @@ class Logs:
                     self.requests += added.rowcount
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ConfigError(f"{name} is a damaged or unfinished gzip file: {error}") from None
+
+    def span(self) -> tuple[int, int]:
+        """Return the times of the earliest and the latest request, in seconds."""
+        first, last = self._database.execute("SELECT min(time), max(time) FROM requests").fetchone()
+        return first // SECOND, last // SECOND
 
     def in_order(self) -> Iterator[list[Entry]]:
         """Requests that share a time keep the order of their files' starts, then of their lines."""
@@ -76,7 +79,6 @@ class Logs:
             if not isinstance(request, str):
                 time, peer, method, target, status, headers = request
                 start = start or time
-                self.first, self.last = min(self.first, time), max(self.last, time)
                 yield start, time, peer, method, target[: self._longest_target], status, *headers
             elif request:
                 self.unreadable += 1

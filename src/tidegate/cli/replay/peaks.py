@@ -35,7 +35,9 @@ class Peak:
             self.needed = NO_LIMIT
             return
         wait, field, left, _ = self.meter.take(self.field, now, cost)
-        self.needed = NO_LIMIT if wait else max(self.needed, self.meter.capacity - left)
+        used = NO_LIMIT if wait else self.meter.capacity - left
+        if used > self.needed:
+            self.needed = used
         if kept:
             self.field = field
 
@@ -53,7 +55,8 @@ class _RollingPeak(Peak):
 
     def add(self, now: int, cost: int, kept: bool) -> None:
         super().add(now, cost, kept)
-        self._exact.add(now, cost, kept)
+        if self._exact.needed != NO_LIMIT:
+            self._exact.add(now, cost, kept)
 
     def needs(self) -> tuple[int, int]:
         return min(self._exact.needed, self.needed), self.needed

@@ -25,6 +25,7 @@ from tidegate.gate.settings import Settings
 from tidegate.gate.source import Call, Source
 from tidegate.gate.ticket import Ticket
 from tidegate.runtime.clock import SECOND, SystemClock
+from tidegate.runtime.io import BLOCKING, run_now
 from tidegate.stores.urls import open_store
 
 _PRIVATE_STORE: Final = "memory://?max_keys=99999999999"
@@ -39,6 +40,7 @@ class Timeline:
     """The requests and refusals in each `step` seconds from `start`."""
 
     def __init__(self, first: int, last: int) -> None:
+        self.first, self.last = first, last
         least = (last - first) // _MOST_STEPS + 1
         self.step = next((step for step in _STEPS if step >= least), -(-least // 86_400) * 86_400)
         self.start = first - first % self.step
@@ -133,7 +135,8 @@ class Rehearsal:
                 client = Client(client.address, client.address.lower())
             self.addresses.add(client.key)
             ticket.settings, ticket.client = self.settings, client
-            decision = self._gate.enter(call, ticket).decision
+            refusal = run_now(self._gate.admit(BLOCKING, call, ticket))
+            decision = ticket.charged
             if status is None and ticket.on_trial:
                 raise ConfigError(
                     f"rule {ticket.on_trial[0][0].name!r} counts by the status, and a line has no "
@@ -141,18 +144,17 @@ class Rehearsal:
                 )
             if decision is not None:
                 for part in decision.joined or [decision]:
-                    self.tallies[part.name].add(
-                        part, now, status or NO_RESPONSE, ticket.refusal is None
-                    )
+                    self.tallies[part.name].add(part, now, status or NO_RESPONSE, refusal is None)
             requests[(now - start) // step] += 1
-            if ticket.refusal is not None:
+            if refusal is not None:
                 refused[(now - start) // step] += 1
                 self.refused_addresses.add(client.key)
                 if client.denied:
                     self.denied[client.key] += 1
-            elif decision is not None and decision.due_in():
+            elif decision is not None and decision.outcome.wait and decision.due_in():
                 self.delayed += 1
-            ticket.close(status or None)
+            if ticket.on_trial:
+                ticket.close(status or None)
 
     def ranking(self) -> list[BusyClient]:
         """Return the busiest, as `top` would. Call it once, after the last request."""

@@ -306,6 +306,17 @@ def test_status_of_a_key_alone_covers_every_limit(cli, site):
     assert "has shown" in cli("status", "#" + "0" * 16, status=1)
 
 
+def test_reset_voids_what_was_charged_or_settled_before_it(cli):
+    tokens = Limiter("tokens", "1000/month")
+    settled, unsettled = tokens.hit("k", 100).receipt, tokens.hit("k", 100)
+    settle(settled, 300)
+    assert [cli.json("reset", "tokens", "k")["reset"] for _ in range(2)] == [True, False]
+    tokens.hit("k", 100)
+    settle(settled, 300)
+    tokens.refund(unsettled)
+    assert tokens.usage("k")[0].used == 100
+
+
 def test_unblock_keeps_the_usage(cli, site):
     assert [site.get(path="/api", key="sk-1") for _ in range(3)] == [200] * 3
     cli("block", "plan", "sk-1", "--reason", "unpaid")

@@ -234,6 +234,24 @@ def test_a_repeat_after_a_reset_does_nothing(limiter):
     assert used(limiter) == 0
 
 
+@pytest.mark.parametrize("form", [copy.copy, FORMS["receipt"]], ids=["decision", "receipt"])
+@pytest.mark.parametrize("gap", [0, 1])
+@pytest.mark.parametrize("actual", [0, 1])
+@pytest.mark.parametrize("rate", [*[f"900/day {each}" for each in ALGORITHMS], "900/month"])
+def test_only_a_hit_since_the_last_reset_is_refunded(tidegate_clock, rate, actual, gap, form):
+    limiter, hits = Limiter("tokens", rate), []
+    for _ in range(3):
+        limiter.reset("k")
+        tidegate_clock.advance(gap)
+        hits.append(form(limiter.hit("k", 100)))
+        tidegate_clock.advance(gap)
+    for earlier in hits[:2]:
+        settle(earlier, actual)
+        assert used(limiter) == 100
+    settle(hits[2], actual)
+    assert used(limiter) == actual
+
+
 def test_settled_receipts_take_almost_no_room_whatever_their_order(limiter):
     receipts = [limiter.hit(key).receipt for _ in range(200) for key in "kj"] * 2
     random.Random(0).shuffle(receipts)
@@ -375,6 +393,22 @@ def test_a_hit_made_in_an_outage_is_settled_whichever_arrives_first(processes, j
         store.thaw()
         drained([store])
     assert [each.used for each in limiter.usage("k")] == [35, 35]
+
+
+def test_a_hit_that_is_still_owed_at_a_reset_is_forgotten_with_the_rest(processes):
+    app, staff = (Limiter("tokens", "1000/month", store=each) for each in processes[:2])
+    app.hit("k", 10)
+    app.store.fault = "down"
+    decision = app.hit("k", 100)
+    app.store.clock.advance(1)
+    staff.reset("k")
+    staff.hit("k", 500)
+    app.store.thaw()
+    drained([app.store])
+    assert used(staff) == 500
+    app.refund(decision)
+    drained([app.store])
+    assert used(staff) == 500
 
 
 def test_a_worker_that_starts_in_an_outage_issues_good_receipts(processes):

@@ -255,6 +255,17 @@ def test_a_settlement_that_empties_only_the_longest_rate(server, store):
     check(server, store, refund, records, START + SECOND // 5)
 
 
+def test_a_settlement_from_before_a_reset(server, store):
+    terms = terms_of("1000/hour")
+    admit = Admit([Claim(terms, "k", 10)])
+    (outcome,) = in_python(admit, [b""], START)[1][1]
+    records = [b""]
+    for operation in admit, Edit(("a", "k"), forget_usage), admit:
+        records = check(server, store, operation, records, START)
+    refund = Amend([Refund(terms, "k", 10, outcome, 1)], b"sender-1", START)
+    check(server, store, refund, records, START)
+
+
 def test_too_many_periods(server, store):
     records = [b""]
     for seconds in range(100, 140):

@@ -16,6 +16,7 @@ from tidegate.algorithms.record import (
     MARK,
     QUEUE,
     RECEIPTS,
+    RESET,
     Fields,
     dump,
     join,
@@ -37,7 +38,7 @@ TOO_MANY_PERIODS: Final = NEVER + 1
 """The wait for a claim that would bring its key to more than MOST_PERIODS fields of usage."""
 
 OFFENCES: Final = MARK + b"offences"
-_PLAIN_MARKS: Final = [family + b":" for family in (BLOCK, DELIVERIES, RECEIPTS, OFFENCES)]
+_PLAIN_MARKS: Final = [family + b":" for family in (BLOCK, DELIVERIES, RECEIPTS, OFFENCES, RESET)]
 """The common ones, which leave the usage to be read as it is."""
 
 Figures = tuple[int, int, int]

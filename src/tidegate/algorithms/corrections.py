@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from struct import Struct
 from typing import Final, final
+from zlib import crc32
 
 from tidegate.algorithms.admission import Outcome, Terms, is_crowded
 from tidegate.algorithms.leases import LEASES, LINE
@@ -14,6 +15,7 @@ from tidegate.algorithms.record import (
     DELIVERIES,
     LIMITED,
     RECEIPTS,
+    RESET,
     Fields,
     Key,
     dump,
@@ -21,12 +23,13 @@ from tidegate.algorithms.record import (
     join,
     load,
     mark,
+    meter_of,
     read_mark,
     split,
 )
 from tidegate.algorithms.token_list import ENTRY_SIZE, remove
 from tidegate.runtime.clock import SECOND
-from tidegate.runtime.packing import append_one, read_one
+from tidegate.runtime.packing import append_one, append_two, read_one
 
 SENDERS_KEPT: Final = 64
 SENDERS_KEPT_FOR: Final = 600 * SECOND
@@ -35,6 +38,9 @@ SENDERS_KEPT_FOR: Final = 600 * SECOND
 MOST_RUNS: Final = 3000
 GROUP: Final = 64
 """So many serial numbers in a row take the room of one, in whatever order they are used."""
+
+BOOKKEEPING: Final = frozenset([DELIVERIES, RECEIPTS, RESET])
+"""The marks that say which corrections are void, and nothing of how a client stands."""
 
 _Run = tuple[int, int, int, int]
 _LABEL: Final = DELIVERIES + b":"
@@ -141,6 +147,8 @@ class Charge(Correction):
         if not self.by:
             return record
         meters, fields = self._keepers(record, now)
+        if 0 < self.at < _reset_at(fields):
+            return record
         late = 0 < self.at < now
         if is_crowded(tuple(meters), fields):
             return None
@@ -170,6 +178,8 @@ class Refund(Correction):
 
     def rewrite(self, record: bytes, now: int) -> bytes | None:
         outcome = self.outcome
+        if RESET in record and self._was_reset(load(record, now)):
+            return record
         exact = not self.keep and outcome.spared != outcome.record  # a receipt has no `spared`
         if exact and record == without_deliveries(outcome.record)[0]:
             return without_deliveries(outcome.spared)[0]
@@ -194,11 +204,25 @@ class Refund(Correction):
         note_emptied(tuple(keepers), fields)
         return dump(fields)
 
+    def _was_reset(self, fields: Fields) -> bool:
+        """A hit at the very time of a reset came after it if its record has that reset's mark."""
+        return self.outcome.now <= _reset_at(fields) and fields[RESET] not in self.outcome.record
+
 
 def forget_usage(fields: Fields, now: int) -> None:
     """Clear a key's usage and block. Slots under the same name are another limit's, and stay."""
-    for family in fields.keys() - {LEASES, LINE, DELIVERIES, RECEIPTS}:
+    ends = [expiry(field) for field in fields.values() if meter_of(field)]
+    for family in fields.keys() - BOOKKEEPING - {LEASES, LINE}:
         del fields[family]
+    if ends:
+        until, earlier = read_mark(fields, RESET)
+        body = append_two(b"", now, crc32(earlier))  # so that two resets at one time differ
+        fields[RESET] = mark(RESET, max(until, *ends), _LIGHT, body)
+
+
+def _reset_at(fields: Fields) -> int:
+    body = read_mark(fields, RESET)[1]
+    return read_one(body, 0) if len(body) >= 8 else -1
 
 
 def without_deliveries(record: bytes) -> tuple[bytes, bytes]:

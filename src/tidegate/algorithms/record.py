@@ -40,6 +40,8 @@ DELIVERIES: Final = MARK + b"sent"
 """Has each sender's last stamp and its token, with the latest to arrive at the end."""
 RECEIPTS: Final = MARK + b"receipts"
 """Has runs of settled receipts, after the time up to which runs have been forgotten."""
+RESET: Final = MARK + b"reset"
+"""Has the time of the last reset, for as long as the usage that it cleared would have counted."""
 PAGE: Final = MARK + b"page"
 """Holds what operators have ordered, such as denials and overrides."""
 

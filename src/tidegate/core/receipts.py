@@ -21,6 +21,7 @@ from tidegate.algorithms.operations import Edit, look
 from tidegate.algorithms.record import (
     LIMITED,
     MARK,
+    RESET,
     Fields,
     join,
     load,
@@ -63,7 +64,8 @@ class Stub(NamedTuple):
     rates: tuple[list[Any], ...] = ()
     """Each one's label, its usage after the hit, and any calendar."""
     others: str = ""
-    """In hex, the heads of other plans' fields, which the hit may have been added to."""
+    """In hex, the heads of other plans' fields, which the hit may have been added to; and the
+    mark of any reset before it."""
     late: bool = False
     """Whether the hit was decided in an outage, so that the store may not have heard of it."""
     handle: str = ""
@@ -91,7 +93,8 @@ def stub_of(plan: Plan, claim: Claim, outcome: Outcome, late: bool) -> Stub:
     series = hash((os.getpid(), digest))
     serial = _next_serials.get(series) or int.from_bytes(os.urandom(7)) * GROUP
     _next_serials.put(series, serial + (2 if late else 1))
-    others = join([field[: each.size] for field in fields.values() if (each := meter_of(field))])
+    heads = [field[: each.size] for field in fields.values() if (each := meter_of(field))]
+    others = join([*heads, fields[RESET]] if RESET in fields else heads)
     handle = handle_of(claim.key, plan.name in plan.failover.controls.rule_names)
     hit = claim.cost, outcome.now, outcome.wait
     return Stub(plan.name, serial, digest, *hit, tuple(rates), others.hex(), late, handle)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tidegate.addresses.keys import NESTED, PREFLIGHT
 from tidegate.algorithms import admission, leases
 from tidegate.algorithms.admission import NEVER, Terms, weigh
+from tidegate.algorithms.corrections import BOOKKEEPING
 from tidegate.algorithms.cycles import Cycle
 from tidegate.algorithms.record import Fields, dump, expiry, meter_of
 from tidegate.cli.wording import rate_text, timestamp
@@ -60,7 +61,7 @@ def limit_standing(
     outline: Outline, key: str, fields: Fields, now: int, override: str | None, for_all: bool
 ) -> Standing:
     """Judge the record of a rule, a limiter or a concurrency limiter."""
-    standing = Standing(key, bool(fields), outline.shadow, override=override)
+    standing = Standing(key, bool(fields.keys() - BOOKKEEPING), outline.shadow, override=override)
     has_plans = outline.rate == BY_FUNCTION
     stated = parse_rates(outline.rate, outline.algorithm) if outline.rate and not has_plans else ()
     written = tuple(rate_of(meter) for each in fields.values() if (meter := meter_of(each)))

@@ -15,7 +15,8 @@ from tidegate.addresses.parsing import (
     is_network,
     typed_keys,
 )
-from tidegate.algorithms import admission
+from tidegate.algorithms import admission, leases
+from tidegate.algorithms.corrections import forget_usage
 from tidegate.algorithms.operations import Edit, look
 from tidegate.algorithms.record import Fields, Key
 from tidegate.cli.admin.catalog import Catalog, Limit
@@ -61,7 +62,8 @@ class Target(Client):
         return any(standing.recorded for standing in self.standings())
 
     def reset(self) -> None:
-        self._edit(lambda fields, _: fields.clear())
+        self._edit(forget_usage)
+        self._edit(leases.free_all)
 
     def block(self, length: int) -> None:
         self._edit(partial(admission.block, length))

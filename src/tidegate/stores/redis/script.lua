@@ -168,7 +168,8 @@ local function expiry_of(field)
   local name, start = string.match(field, '^1!(%l+):().........')
   if not name then return end
   local expires = unpack('<I8', field, start)
-  local matters = name == 'queue' or name == 'clock' or (name == 'block' and action == 'admit')
+  local matters = name == 'queue' or name == 'clock'
+    or name == (action == 'admit' and 'block' or 'reset')
   if expires <= now or (expires < now + 3e15 and not matters) then return expires end
 end
 

@@ -326,6 +326,18 @@ def test_unblock_keeps_the_usage(cli, site):
     assert cli.json("list") == []
 
 
+@pytest.mark.parametrize("options", [{}, {"count": "failures"}])
+def test_a_rule_does_not_block_again_what_was_unblocked(cli, options):
+    site = Site(Rule("plan", "1/minute", block="1h", **options))
+    Gate(Source(), site.limits).enter(Call("GET", "/", "192.0.2.1")).close(401)
+    for blocked_for in 3600, 0:
+        assert site.get("192.0.2.1") == 429
+        assert cli.json("status", "plan", "192.0.2.1")["blocked_for"] == pytest.approx(
+            blocked_for, abs=60
+        )
+        cli("unblock", "plan", "192.0.2.1")
+
+
 def test_scale_halves_each_plan_and_a_rate_for_all_only_lowers(cli, site):
     plans = Limiter("plans")
 

@@ -105,6 +105,25 @@ def test_unblock_forgets_the_offences(tidegate_clock):
         tidegate_clock.advance(1)
 
 
+@pytest.mark.parametrize("cost", [1, 2])
+def test_unblock_is_not_undone_by_the_next_hit(tidegate_clock, cost):
+    limiter = Limiter("api", "1/minute", block="1h")
+    assert limiter.hit("k") and limiter.hit("k").retry_after == 3600
+    limiter.unblock("k")
+    assert not limiter.hit("k", cost)
+    assert limiter.hit("k").retry_after == 60
+    tidegate_clock.advance(60)
+    assert limiter.hit("k") and limiter.hit("k").retry_after == 3600
+
+
+def test_unblock_spares_a_client_no_longer_than_its_block(tidegate_clock):
+    limiter = Limiter("api", "1/second; 100/day", block="1m")
+    assert limiter.hit("k") and not limiter.hit("k")
+    limiter.unblock("k")
+    tidegate_clock.advance(60)
+    assert limiter.hit("k") and limiter.hit("k").retry_after == 60
+
+
 def test_unlimited_passes_those_who_have_booked_a_turn():
     limiter = Limiter("api", "1/hour")
     assert limiter.hit("k") and limiter.reserve("k", timeout="2h").delay == 3600

@@ -25,6 +25,7 @@ from tidegate.algorithms.record import (
     meter_of,
     read_mark,
     split,
+    usage_ends,
 )
 from tidegate.algorithms.windows import CalendarWindow
 from tidegate.runtime.native import mypyc_attr
@@ -38,6 +39,7 @@ TOO_MANY_PERIODS: Final = NEVER + 1
 """The wait for a claim that would bring its key to more than MOST_PERIODS fields of usage."""
 
 OFFENCES: Final = MARK + b"offences"
+_PARDON: Final = MARK + b"pardon"
 _PLAIN_MARKS: Final = [family + b":" for family in (BLOCK, DELIVERIES, RECEIPTS, OFFENCES, RESET)]
 """The common ones, which leave the usage to be read as it is."""
 
@@ -256,10 +258,12 @@ def is_crowded(meters: tuple[Meter, ...], fields: Fields) -> bool:
 
 
 def start_block(fields: Fields, now: int, blocks: tuple[int, ...]) -> int:
-    """Start the block for a key's next offence, and return its end.
+    """Start the block for a key's next offence, and return its end, or 0 if it is pardoned.
 
     Offences are forgotten a day after a block ends, or after the longest of `blocks` if longer.
     """
+    if _PARDON in fields:
+        return 0
     body = read_mark(fields, OFFENCES)[1]
     offences = min(read_one(body, 0), len(blocks) - 1) if len(body) == 8 else 0
     until = now + blocks[offences]
@@ -276,10 +280,15 @@ def block(duration: int, fields: Fields, now: int) -> None:
 
 
 def unblock(fields: Fields, now: int) -> bool:
-    """End a key's block and forget its offences. Return whether it was blocked."""
+    """End a key's block and forget its offences. Return whether it was blocked.
+
+    The usage that it keeps starts no other block before this one would have ended.
+    """
     fields.pop(OFFENCES, None)
-    if BLOCK in fields:  # turns were booked from its end
-        fields.pop(QUEUE, None)
+    if BLOCK in fields:
+        fields.pop(QUEUE, None)  # turns were booked from its end
+        if until := min(read_mark(fields, BLOCK)[0], usage_ends(fields)):
+            fields[_PARDON] = mark(_PARDON, until, LIMITED)
     return fields.pop(BLOCK, None) is not None
 
 

@@ -23,9 +23,9 @@ from tidegate.algorithms.record import (
     join,
     load,
     mark,
-    meter_of,
     read_mark,
     split,
+    usage_ends,
 )
 from tidegate.algorithms.token_list import ENTRY_SIZE, remove
 from tidegate.runtime.clock import SECOND
@@ -211,13 +211,13 @@ class Refund(Correction):
 
 def forget_usage(fields: Fields, now: int) -> None:
     """Clear a key's usage and block. Slots under the same name are another limit's, and stay."""
-    ends = [expiry(field) for field in fields.values() if meter_of(field)]
+    ends = usage_ends(fields)
     for family in fields.keys() - BOOKKEEPING - {LEASES, LINE}:
         del fields[family]
     if ends:
         until, earlier = read_mark(fields, RESET)
         body = append_two(b"", now, crc32(earlier))  # so that two resets at one time differ
-        fields[RESET] = mark(RESET, max(until, *ends), _LIGHT, body)
+        fields[RESET] = mark(RESET, max(until, ends), _LIGHT, body)
 
 
 def _reset_at(fields: Fields) -> int:

@@ -100,6 +100,11 @@ def expiry(record: bytes) -> int:
     return latest
 
 
+def usage_ends(fields: Fields) -> int:
+    """Return when the last of a record's usage stops counting, or 0 if it has none."""
+    return max([expiry(field) for field in fields.values() if meter_of(field)], default=0)
+
+
 def weight(record: bytes, now: int) -> int:
     """Rank how much harm forgetting `record` would do, from EXPIRED to KEPT."""
     heaviest = EXPIRED

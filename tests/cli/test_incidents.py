@@ -211,12 +211,14 @@ def test_a_key_that_no_limit_has_met_as_it_is_spelled_gets_a_warning(cli):
     assert warned == [True, True, False]
 
 
-def test_a_denied_username_cannot_log_in_under_any_spelling(site):
-    guard = LoginGuard("login")
-    control.deny(key="alice")
-    with pytest.raises(RateLimitExceeded), guard.attempt("ALICE", "192.0.2.1"):
+@pytest.mark.parametrize("denied", [{"key": "alice"}, {"network": "192.0.2.1"}])
+def test_a_denied_login_is_a_denial_like_any_other(site, denied):
+    guard, top = LoginGuard("login"), site.watch("client")
+    control.deny(**denied)
+    with pytest.raises(RateLimitExceeded, match="denied"), guard.attempt("ALICE", "192.0.2.1"):
         pass
-    with guard.attempt("bob", "192.0.2.1") as attempt:
+    assert [(each.name, each.refused) for each in top()] == [("deny", 1)]
+    with guard.attempt("bob", "192.0.2.2") as attempt:
         attempt.succeeded()
 
 

@@ -64,8 +64,8 @@ def apply_orders(failover: Failover, claims: list[Claim], peek: bool) -> Decisio
         if controls.has_overrides or plan.replaces is not None:
             # A claim that waits comes here again, and must not be scaled twice.
             claim.terms = _overridden(plan.replaces or plan, claim.key)
-        if controls.denies_keys and denied is None and controls.denies_key(plan.name, claim.key):
-            denied = denial(failover, plan.name, claim.key, not peek)
+        if controls.denies_keys and denied is None and controls.denies_key(plan.space, claim.key):
+            denied = denial(failover, plan.space, claim.key, not peek)
     return denied
 
 
@@ -80,11 +80,11 @@ def plan_of(claim: Claim) -> Plan:
 
 
 def _overridden(plan: Plan, key: str) -> Plan:
-    text, for_all = plan.failover.controls.rate_for(plan.name, key)
-    if text is None or plan.family is None:
+    if plan.family is None:
         return plan
+    text, for_all = plan.failover.controls.rate_for(plan.name, key)
     try:
-        return plan.family.overriding(plan, text, for_all)
+        return plan if text is None else plan.family.overriding(plan, text, for_all)
     except ConfigError:
         return plan  # as when a later release wrote it: the code's own rate stands
 

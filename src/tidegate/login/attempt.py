@@ -11,8 +11,11 @@ from typing import Final, final
 from tidegate.addresses.networks import proxy_entry
 from tidegate.addresses.parsing import parse_address
 from tidegate.addresses.proxy_alarm import proxy_alarm
+from tidegate.algorithms.admission import Claim
 from tidegate.algorithms.operations import Edit
-from tidegate.core.announce import announce, is_heard
+from tidegate.controls.denials import DENY
+from tidegate.core.announce import announce, denial, is_heard
+from tidegate.core.decide import obey
 from tidegate.core.decision import SHORT_WAIT, Decision, from_figures
 from tidegate.core.exceeded import RateLimitExceeded
 from tidegate.failover.flags import REFUSED, Mode
@@ -24,7 +27,6 @@ from tidegate.runtime.clock import SECOND, SYSTEM_CLOCK
 from tidegate.runtime.io import AWAITING, BLOCKING, IO, on_event_loop, run_now
 
 _RETRIED_FOR: Final = 900 * SECOND
-_DENIED_WAIT: Final = 60 * SECOND
 _FIRST_PAUSE: Final = 5_000
 _LONGEST_PAUSE: Final = 100_000
 
@@ -89,7 +91,7 @@ class Attempt:
 
     def __enter__(self) -> Attempt:
         # A refusal is raised from here, as each frame that it passes costs a traceback entry.
-        if (refusal := self._enter(run_now(self._begin(BLOCKING)))) is not None:
+        if (refusal := run_now(self._begin(BLOCKING))) is not None:
             raise RateLimitExceeded(refusal)
         return self
 
@@ -97,7 +99,7 @@ class Attempt:
         self.settle()
 
     async def __aenter__(self) -> Attempt:
-        if (refusal := self._enter(await self._begin(AWAITING))) is not None:
+        if (refusal := await self._begin(AWAITING)) is not None:
             raise RateLimitExceeded(refusal)
         return self
 
@@ -109,7 +111,8 @@ class Attempt:
             raise RuntimeError("call succeeded() or cancel() inside the attempt's `with` block")
         self._guess.outcome = outcome
 
-    async def _begin(self, io: IO) -> Standing:
+    async def _begin(self, io: IO) -> Decision | None:
+        """Go ahead, or return the refusal."""
         if self._begun:
             raise RuntimeError("an attempt serves one login; call guard.attempt() for each")
         self._begun = True
@@ -117,12 +120,14 @@ class Attempt:
         if controls.is_stale():
             await controls.refresh(io)
         if controls.denies(self._address):
-            return self._refusal(_DENIED_WAIT)
+            return denial(self._failover, DENY, self._who.address[1])
         if self._find_account is not None:
             self._who = await self._keys.account_of(io, self._typed, self._find_account)
-        # A handle stands for the record's key, and a name is denied as it is normalized.
-        if controls.denies_key("", self._who.user[1]) or controls.denies_key("", self._who.normal):
-            return self._refusal(_DENIED_WAIT)
+        if controls.denies_keys:
+            # A handle stands for the record's key, and a name is denied as it is normalized.
+            plan, keys = self._limits.plans[PAIR], (self._who.user[1], self._who.normal)
+            if (denied := await obey(io, [Claim(plan, key, 1) for key in keys])) is not None:
+                return denied
         # Guesses in flight may prove right and free their places. They take real time.
         deadline, pause = monotonic_ns() // 1000 + self._limits.max_wait, _FIRST_PAUSE
         while True:
@@ -132,12 +137,11 @@ class Attempt:
             now = monotonic_ns() // 1000 if standing.reason == BY_FLIGHT else deadline
             # A sleep that blocks an event loop would stop the guesses that it waits for.
             if now >= deadline or (io.blocking and on_event_loop()):
-                return standing
+                return self._enter(standing)
             await io.sleep(SYSTEM_CLOCK, now, min(now + pause, deadline))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _enter(self, standing: Standing) -> Decision | None:
-        """Go ahead, or return the refusal."""
         if standing.wait:
             return self._report(standing)
         self._conclude(guesses.FAILED)
@@ -152,7 +156,7 @@ class Attempt:
             inspection = Edit(alias.user, partial(guesses.inspect, alias))
             found, self._mode = await failover.ask(io, inspection)
             if found is None or found.wait:
-                return found or self._refusal(SHORT_WAIT)
+                return found or self._brief_refusal()
             guess.aliases[alias] = found
         reserve, undo = Edit(who.user, guess.reserve, _is_lockout), Edit(who.user, guess.cancel)
         counts_address = self._is_one_client and bool(self._limits.address.logs)
@@ -161,7 +165,7 @@ class Attempt:
             undo.then(who.address, guess.cancel)
         found, self._mode = await failover.ask(io, reserve, undo)
         if found is None:  # by the outage policy, or a busy store
-            return self._refusal(SHORT_WAIT)
+            return self._brief_refusal()
         if not guess.standing.wait:
             self._guess, self.guesses = guess, guess.standing.failures
             ending = self._ending = Edit(who.user, guess.end)
@@ -172,9 +176,9 @@ class Attempt:
                     ending.then(alias.user, partial(guess.forgive, alias))
         return found
 
-    def _refusal(self, wait: int) -> Standing:
+    def _brief_refusal(self) -> Standing:
         standing = Standing(self._failover.store.clock.time_ns() // 1000)
-        standing.refuse(wait, PAIR, "")
+        standing.refuse(SHORT_WAIT, PAIR, "")
         return standing
 
     async def _end(self, io: IO) -> None:

@@ -426,6 +426,48 @@ class TestTwoAccountsWithOneNormalName:
             login(guard, own, right=True)
 
 
+class TestResetOfANamesake:
+    @pytest.fixture
+    def guard(self, store):
+        accounts = {name: name for name in ("Alice", "alice")}
+        return LoginGuard("login", account=accounts.get, block=["1h", "6h"], store=store)
+
+    @pytest.mark.parametrize("address", [None, HOME])
+    @pytest.mark.parametrize(("own", "victim"), [("Alice", "alice"), ("alice", "Alice")])
+    def test_it_buys_no_guess_at_the_other(self, guard, own, victim, address):
+        tried = 0
+        for _ in range(20):
+            tried += [login(guard, victim) for _ in range(4)].count(0)
+            guard.reset(own, address)
+        assert (tried, guard.status(victim).account_failures) == (5, 5)
+        guard.reset(victim, address)
+        fail(guard, 5, victim)
+
+    def test_the_others_block_and_offences_outlast_its_failures(self, guard, clock):
+        for expected in HOUR, 6 * HOUR:
+            fail(guard, 5)
+            clock.advance(1000)
+            guard.reset("Alice")
+            assert login(guard) == expected - 1000
+            clock.advance(expected)
+            guard.reset("Alice")
+
+    @pytest.mark.parametrize("address", [None, HOME])
+    def test_the_others_block_by_hand_stays(self, guard, address):
+        guard.block("alice", "2h", address)
+        guard.reset("Alice")
+        assert login(guard) == 2 * HOUR
+        guard.reset("ALICE")
+        assert login(guard) == 0
+
+    def test_its_own_failures_go_however_they_were_spelled(self, store):
+        guard = LoginGuard("login", account={"Bob": "Bob"}.get, store=store)
+        fail(guard, 2, "Bob")
+        fail(guard, 3, "bob")
+        guard.reset("Bob")
+        assert not user_record(guard, "Bob")
+
+
 class TestSupport:
     def test_status_and_reset_cover_every_address(self, guard, clock):
         login(guard, right=True)

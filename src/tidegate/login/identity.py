@@ -50,6 +50,8 @@ class Identity:
         user = "user " + digest.hex()
         self.username = username
         self.normal = normal
+        self.is_account = False
+        """Whether the guard's `account` gave this name, so that no other spelling is its own."""
         self.user = keys.space, user
         """Names the user's record by a digest, so that not even memory:// holds a username."""
         self.address = keys.space, where
@@ -109,7 +111,9 @@ class LoginKeys:
             if isawaitable(account) and not io.blocking:
                 account = await account
             if isinstance(account, str):
-                return Identity(self, account, typed.address[1], self.normalize(account))
+                found = Identity(self, account, typed.address[1], self.normalize(account))
+                found.is_account = True
+                return found
             if account is not None:
                 raise TypeError(
                     f"account must return a username or None, not {type(account).__name__}; "

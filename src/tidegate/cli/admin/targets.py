@@ -119,7 +119,7 @@ class LoginTarget(Target):
 
     def reset(self) -> None:
         if is_handle(self.typed):
-            self._edit(partial(guesses.reset, None))
+            self._edit(partial(guesses.reset, None, None))
             return
         for address in self._at:
             self._guard.reset(self.typed, address)
@@ -128,7 +128,7 @@ class LoginTarget(Target):
 
     def block(self, length: int) -> None:
         if is_handle(self.typed):
-            self._edit(partial(guesses.block, None, length))
+            self._edit(partial(guesses.block, None, None, length))
             return
         for address in self._at:
             self._guard.block(self.typed, length / SECOND, address)

@@ -20,7 +20,8 @@ from tidegate.controls.busiest import CLIENT, RANKINGS, BusyClient, Row, ranked
 from tidegate.controls.changes import ALL, change, check_exact, length_of
 from tidegate.controls.client import Client, UnknownHandleError
 from tidegate.controls.denials import entry_for
-from tidegate.controls.handles import is_handle
+from tidegate.controls.handles import forms_under_a_rule, is_handle
+from tidegate.controls.heartbeat import RULE, published
 from tidegate.controls.pages import (
     AGENT,
     BLOCKS,
@@ -168,8 +169,10 @@ def denials(store: Store) -> list[Intervention]:
 
 def _client(store: str | Store | None, name: str, key: str) -> Client:
     opened = _opened(store)
-    by_rule = check_name(name) in controls_of(opened).rule_names
-    return Client(opened, name, check_key(key), [(name, key)], by_rule)
+    rules = {each.name for each in published(opened) if each.kind == RULE}
+    by_rule = check_name(name) in rules | controls_of(opened).rule_names
+    forms = forms_under_a_rule(check_key(key)) if by_rule else [check_key(key)]
+    return Client(opened, name, key, [(name, form) for form in forms], by_rule)
 
 
 def _terms(entry: Entry, now: int) -> tuple[float | None, str, float | None]:

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -21,6 +22,7 @@ from tidegate import (
     header,
     network,
     observe,
+    open_store,
     settle,
 )
 from tidegate.controls import poller
@@ -478,6 +480,44 @@ def test_a_real_key_never_acts_on_another(cli, name, key):
     assert set(LOOKALIKES) - set(refused()) == {key}
     cli("override", name, key, "9/hour")
     assert set(LOOKALIKES) - set(refused()) == {key}
+
+
+@pytest.mark.parametrize("key", ["12:34", "abc.def", "unknown", "198.51.100.7"])
+@pytest.mark.parametrize("in_the_app", [True, False])
+def test_a_limiter_finds_the_clients_of_a_rule_by_their_own_keys(tmp_path, key, in_the_app):
+    url = f"local://{tmp_path}/limits"
+    own = open_store(url)
+    site = Site(Rule("plan", "3/hour", key=API_KEY, store=own))
+    assert site.get(key=key) == 200
+    plan = Limiter("plan", "3/hour", store=own if in_the_app else open_store(url))
+    assert plan.usage(key)[0].used == plan.usage(f"key:{key}")[0].used == 1
+    plan.block(key, "1h")
+    assert site.get(key=key) == 429
+    assert plan.unblock(key)
+    plan.adjust(key, 1)
+    assert [site.get(key=key) for _ in range(2)] == [200, 429]
+    for override in plan.override, partial(control.override, "plan", store=plan.store):
+        override(key, "9/hour")
+        assert plan.usage(key)[0].remaining == 6
+        assert len(control.in_force(store=own)) == 1
+        assert plan.lift(key)
+    plan.reset(key)
+    assert site.get(key=key) == 200
+
+
+def test_a_limiter_of_its_own_keeps_every_key_apart(site):
+    mail = Limiter("mail", "2/hour")
+    mail.hit("key:12:34")
+    mail.reset("12:34")
+    assert [mail.usage(key)[0].used for key in ("12:34", "key:12:34")] == [0, 1]
+
+
+def test_a_user_is_not_guessed_at_without_the_guards_normalize(cli):
+    guard = LoginGuard("login", normalize=str.strip)
+    guard.attempt("Bob", "192.0.2.1").begin().settle()
+    assert "give --app" in cli("block", "login", "Bob", status=1)
+    assert cli.json("status", "login", "192.0.2.1")["usage"][0]["used"] == 1
+    assert "give --app" in cli("reset", "login", "Bob", status=1)
 
 
 def test_each_key_has_its_own_handle_and_the_same_one_everywhere(site):

@@ -51,19 +51,28 @@ async def change(
     return bool(found)
 
 
-async def set_override(
+async def set_override(io: IO, store: Store, name: str, key: str, rate: str, length: int) -> bool:
+    """Override a limiter's key or ALL, or with a `length` of 0 lift that."""
+    controls = controls_of(store)
+    if key is ALL:
+        return await override_at(io, store, [(EVERYONE, name)], name, "", rate, length)
+    places = [(name, form) for form in await controls.forms_of(io, name, key)]
+    shown = describe_key(key, name in controls.rule_names)
+    return await override_at(io, store, places, name, shown, rate, length)
+
+
+async def override_at(
     io: IO,
     store: Store,
+    places: list[Key],
     name: str,
-    key: str,
+    shown: str,
     rate: str,
     length: int,
-    place: Key | None = None,
     reason: str = "",
 ) -> bool:
-    """If `place` gives the client's record, `key` is only what to show for it."""
-    by_rule = name in controls_of(store).rule_names
-    shown = "" if key is ALL else key if place else describe_key(key, by_rule)
-    digest = store.digest(place or ((EVERYONE, name) if key is ALL else (name, key)))
-    value = "\t".join([name, shown, " ".join(rate.split())])
-    return await change(io, store, OVERRIDES, digest.hex(), value, length, reason)
+    value, found = "\t".join([name, shown, " ".join(rate.split())]), False
+    for place in places:
+        digest = store.digest(place).hex()
+        found |= await change(io, store, OVERRIDES, digest, value, length, reason)
+    return found

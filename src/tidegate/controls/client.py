@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from tidegate.addresses.keys import SPACES, escaped
 from tidegate.algorithms.record import Key
-from tidegate.controls.changes import ALL, set_override
+from tidegate.controls.changes import ALL, override_at
 from tidegate.controls.handles import describe_key, is_full_handle, is_handle
 from tidegate.controls.pages import BLOCKS, EVERYONE, HANDLES, OVERRIDES, Book
 from tidegate.errors import ConfigError
@@ -43,9 +43,8 @@ class Client:
             )
 
     def override(self, places: list[Key], rate: str, length: int, reason: str = "") -> None:
-        store, name, shown = self.store, self.name, self.shown
-        for place in places:
-            run_now(set_override(BLOCKING, store, name, shown, rate, length, place, reason))
+        name, shown = self.name, self.shown
+        run_now(override_at(BLOCKING, self.store, places, name, shown, rate, length, reason))
 
     def lift(self) -> bool:
         """End its override, and return whether it had one."""

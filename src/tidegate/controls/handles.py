@@ -32,6 +32,11 @@ def handle_of(key: str, by_rule: bool = False) -> str:
     return "#" + blake2s(encoded, digest_size=8, key=secret).hexdigest()
 
 
+def forms_under_a_rule(key: str) -> list[str]:
+    """Return what a rule may have stored a client as, given its address or a function's result."""
+    return [key] if key.startswith(MARKS) or escaped(key) == key else [key, escaped(key)]
+
+
 def describe_key(key: str, by_rule: bool = False) -> str:
     """Return what a log may show of `key`: an address as it is, anything else as a handle.
 

@@ -46,6 +46,8 @@ class Heartbeat:
         self._told: dict[str, str] = {}
         self._logged: set[str] = set()
         self._check_at = 0
+        self.rules: set[str] = set()
+        """The names of the rules that any worker has on the store."""
         self._seal = ""
         self.seals: set[str] = set()
         """The store's, as far as this process has seen or made them."""
@@ -102,7 +104,9 @@ class Heartbeat:
         self._told = own
         if len(own) == len(self._facts):  # or a name has come meanwhile
             self._check_at = now + _CHECK_EVERY
-        for rule, clash in _clashes(fields, now, secret).items():
+        users = _parse(fields, now)
+        self.rules = {each.name for each in users if each.kind == RULE}
+        for rule, clash in _clashes(users, now, secret).items():
             if f"rate {rule}" in own and clash not in self._logged:
                 self._logged.add(clash)
                 log.error("%s", clash)
@@ -115,7 +119,8 @@ def published(store: Store) -> list[Published]:
 
 def clashes(store: Store) -> list[str]:
     """Return a message for each unnamed rule that several apps have just used on `store`."""
-    return list(_clashes(*store.run(look(USERS.place)), fingerprint(store)).values())
+    fields, now = store.run(look(USERS.place))
+    return list(_clashes(_parse(fields, now), now, fingerprint(store)).values())
 
 
 def fingerprint(store: Store) -> str:
@@ -131,9 +136,9 @@ def _parse(fields: Fields, now: int) -> list[Published]:
     return found
 
 
-def _clashes(fields: Fields, now: int, secret: str) -> dict[str, str]:
+def _clashes(users: list[Published], now: int, secret: str) -> dict[str, str]:
     apps: dict[str, set[str]] = {}
-    for each in _parse(fields, now):
+    for each in users:
         if (each.secret, each.kind) == (secret, APP) and each.seen > now - 5 * INTRODUCE_EVERY:
             rule, _, app = each.name.partition("\0")
             apps.setdefault(rule, set()).add(app)

@@ -22,6 +22,7 @@ from tidegate.algorithms.operations import QUIET, Edit
 from tidegate.algorithms.record import PAGE, expiry
 from tidegate.controls.busiest import Busiest
 from tidegate.controls.denials import DENY, Denials
+from tidegate.controls.handles import forms_under_a_rule
 from tidegate.controls.heartbeat import APP, Heartbeat, fingerprint
 from tidegate.controls.pages import DENIALS, EVERYONE, HANDLES, OVERRIDES, REPORTS, Entry, Page
 from tidegate.controls.replica import Replica
@@ -124,6 +125,13 @@ class Controls:
     def as_by_rule(self, name: str, key: str) -> str:
         """Escape a limiter's key if it could be taken for what a rule has made of another."""
         return ESCAPE + key if key.startswith(MARKS) and name not in self.rule_names else key
+
+    async def forms_of(self, io: IO, name: str, key: str) -> list[str]:
+        """Return the keys of one client's records, for a limiter that may share a rule's name."""
+        forms = forms_under_a_rule(key)
+        if len(forms) > 1 and self.is_stale():
+            await self.refresh(io)
+        return forms if name in self.rule_names or name in self.heartbeat.rules else [key]
 
     def rate_for(self, name: str, key: str) -> tuple[str | None, bool]:
         """Return this client's override, if it has one, and whether that is for all clients."""

@@ -195,10 +195,10 @@ class Limiter:
 
     def reset(self, key: str) -> None:
         """Forget the usage of `key`, and its block."""
-        run_now(self._failover.reset(BLOCKING, Edit((self._name, check_key(key)), forget_usage)))
+        run_now(self._reset(BLOCKING, key))
 
     async def areset(self, key: str) -> None:
-        await self._failover.reset(AWAITING, Edit((self._name, check_key(key)), forget_usage))
+        await self._reset(AWAITING, key)
 
     def override(self, key: str, rate: str, duration: Duration | None = None) -> None:
         """Give `key` a rate in place of the code's own, everywhere, for a time or until `lift`.
@@ -232,18 +232,29 @@ class Limiter:
     async def _adjust(self, io: IO, key: str, by: int, rate: str | None) -> None:
         if not isinstance(by, int) or isinstance(by, bool):
             raise ValueError(f"an adjustment must be a whole number, not {by!r}")
-        plan = await plan_in_force(io, self.plans.claim(key, 0, rate))
-        count_correction(plan, key, by)
-        if not await self._failover.amend(io, [Charge(plan, key, by)], owed=False):
+        charges = []
+        for form in await self._forms(io, key):
+            plan = await plan_in_force(io, self.plans.claim(form, 0, rate))
+            charges.append(Charge(plan, form, by))
+        count_correction(plan, form, by)
+        if not await self._failover.amend(io, charges, owed=False):
             raise too_many_periods(self._name)
 
     async def _block(self, io: IO, key: str, duration: Duration) -> None:
         block = partial(admission.block, parse_duration(duration))
-        await self._failover.command(io, Edit((self._name, check_key(key)), block), "block")
+        for form in await self._forms(io, key):
+            await self._failover.command(io, Edit((self._name, form), block), "block")
 
     async def _unblock(self, io: IO, key: str) -> bool:
-        edit = Edit((self._name, check_key(key)), admission.unblock)
-        return await self._failover.reset(io, edit, "unblock")
+        edits = [Edit((self._name, form), admission.unblock) for form in await self._forms(io, key)]
+        return any([await self._failover.reset(io, edit, "unblock") for edit in edits])
+
+    async def _reset(self, io: IO, key: str) -> None:
+        for form in await self._forms(io, key):
+            await self._failover.reset(io, Edit((self._name, form), forget_usage))
+
+    async def _forms(self, io: IO, key: str) -> list[str]:
+        return await self._failover.controls.forms_of(io, self._name, check_key(key))
 
     async def _override(self, io: IO, key: str, rate: str, duration: Duration | None) -> None:
         parse_override(rate)

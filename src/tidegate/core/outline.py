@@ -25,7 +25,8 @@ class Outline(NamedTuple):
     guesses: tuple[tuple[str, str | None], ...] = ()
     """A login guard's rates, by option."""
     key: str = ""
-    """What a rule counts by: BY_ADDRESS, BY_FUNCTION or a header's label."""
+    """What a rule counts by: BY_ADDRESS, BY_FUNCTION or a header's label. For a login guard,
+    BY_FUNCTION if it has its own `normalize`."""
     ipv6_prefix: int = 0
     cost: int = 1
     shadow: bool = False

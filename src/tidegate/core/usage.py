@@ -25,7 +25,13 @@ class Usage(NamedTuple):
 
 
 async def read_usage(io: IO, plans: Plans, key: object, rate: object) -> list[Usage]:
-    claim = plans.claim(key, 0, rate)
+    own = plans.claim(key, 0, rate)
+    forms = await plans.own.failover.controls.forms_of(io, plans.own.name, own.key)
+    found = [await _usage_of(io, plans.claim(form, 0, rate)) for form in forms]
+    return max(found, key=lambda usage: [(each.used, each.blocked_for) for each in usage])
+
+
+async def _usage_of(io: IO, claim: admission.Claim) -> list[Usage]:
     plan = await plan_in_force(io, claim)
     (_, (found,)), mode = await plan.failover.admit(io, Admit([claim], peek=True))
     figures, blocked = admission.usage(plan.meters, found.record, found.now)

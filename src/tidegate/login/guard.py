@@ -16,7 +16,7 @@ from tidegate.addresses.parsing import (
 from tidegate.algorithms.corrections import forget_usage
 from tidegate.algorithms.operations import Edit
 from tidegate.algorithms.record import Key
-from tidegate.core.outline import Outline, publish
+from tidegate.core.outline import BY_FUNCTION, Outline, publish
 from tidegate.core.plans import LOGIN, Plan, check_name
 from tidegate.errors import ConfigError
 from tidegate.failover.policy import exact_failover
@@ -72,7 +72,8 @@ class LoginGuard:
         memory = 0 if remember is None else parse_duration(remember, "remember")
         self._times = parse_blocks(block), memory, parse_duration(max_wait, "max_wait", zero=True)
         rates = ("failures", failures), ("per_account", per_account), ("per_address", per_address)
-        self.outline = Outline(name, LOGIN, guesses=rates, ipv6_prefix=ipv6_prefix)
+        key = "" if self.normalize is normalize_username else BY_FUNCTION
+        self.outline = Outline(name, LOGIN, guesses=rates, key=key, ipv6_prefix=ipv6_prefix)
         self._open(store, on_outage)
 
     @property

@@ -27,6 +27,7 @@ from tidegate.controls.client import Client
 from tidegate.controls.handles import is_handle
 from tidegate.controls.heartbeat import RULE
 from tidegate.controls.pages import EVERYONE, OVERRIDES
+from tidegate.core.outline import BY_FUNCTION
 from tidegate.core.plans import CONCURRENCY, LOGIN
 from tidegate.errors import ConfigError
 from tidegate.login import LoginGuard, guesses
@@ -105,6 +106,12 @@ class LoginTarget(Target):
         self._at = [None] if address is None else groups(address) or [UNKNOWN]
         self._addresses = groups(typed) if address is None else []
         self.can_block = not self._addresses
+        is_username = not (self._addresses or is_handle(typed))
+        if is_username and outline.key == BY_FUNCTION and limit.original is None:
+            raise ConfigError(
+                f"the guard {self.name!r} has its own `normalize`, without which no user can be "
+                "found; give --app"
+            )
 
     def standings(self) -> list[Standing]:
         if is_handle(self.typed):

@@ -172,6 +172,16 @@ def test_a_request_dressed_as_a_preflight_gets_no_second_allowance(build, extra,
     assert client.statuses(1, "/", "OPTIONS", headers=PREFLIGHT | extra, content=body) == [429]
 
 
+def test_a_routes_counts_outlast_a_change_of_its_rate(limited):
+    assert limited({"rate": "3/hour"}).statuses(3) == [200] * 3
+    assert limited({"rate": "4/hour"}).statuses(2) == [200, 429]
+
+
+def test_a_rule_that_is_named_as_a_bare_rate_takes_over_its_counts(build):
+    assert build(rules="3/hour").statuses(3) == [200] * 3
+    assert build(rules=Rule("3/hour", "4/hour")).statuses(2) == [200, 429]
+
+
 def test_apps_with_different_bare_rates_count_apart(build):
     assert build(rules="100/hour").statuses(5) == [200] * 5
     assert build(rules="2/hour").statuses(3) == [200, 200, 429]

@@ -112,6 +112,17 @@ def test_included_urls_count_apart_and_languages_together(cleanup):
     assert names() == ["/a/<int:id>", "/b/<int:id>", "/en/page"]
 
 
+def test_a_view_may_put_a_dict_in_place_of_its_headers(cleanup):
+    def view(request):
+        response = HttpResponse(status=401)
+        response.headers = {"WWW-Authenticate": "Basic"}
+        return response
+
+    reply = django_client([path("", limit("2/minute")(view))], cleanup, False).get()
+    assert (reply.status_code, reply.headers["RateLimit-Remaining"]) == (401, "1")
+    assert reply.headers["WWW-Authenticate"] == "Basic"
+
+
 def test_a_view_called_with_no_url():
     view, request = limit("1/minute")(index), RequestFactory().get
     assert [view(request("/")).status_code for _ in range(2)] == [200, 429]

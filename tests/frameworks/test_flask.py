@@ -274,3 +274,16 @@ def test_an_apps_own_cors_headers_stand(app, client):
     app.after_request(lambda r: r.headers.set("Access-Control-Allow-Origin", origin) or r)
     refused = client.get(headers={"Origin": origin})
     assert (refused.status_code, refused.headers["Access-Control-Allow-Origin"]) == (429, origin)
+
+
+def test_a_view_may_put_a_dict_in_place_of_its_headers(app, client):
+    @app.get("/")
+    @limit("2/minute")
+    def index():
+        response = app.make_response(("", 401))
+        response.headers = {"WWW-Authenticate": "Basic"}  # as httpbin does
+        return response
+
+    reply = client.get()
+    assert (reply.status_code, reply.headers["RateLimit-Remaining"]) == (401, "1")
+    assert reply.headers["WWW-Authenticate"] == "Basic"

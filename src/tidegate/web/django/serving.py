@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any, Final
 
 from django.http import HttpResponseBase
+from django.http.response import ResponseHeaders
 
 from tidegate.core.exceeded import RateLimitExceeded
 from tidegate.gate.gate import Gate
@@ -92,6 +93,8 @@ def refuse(request: Any, error: Exception) -> Any:
 
 def sign_off(ticket: Ticket, response: Any) -> Any:
     ticket.is_open = False
+    if not isinstance(response.headers, ResponseHeaders):  # a view may have put a dict there
+        response.headers = ResponseHeaders(response.headers)
     # Django's own method would check and convert each line, at the cost of half a hit.
     lines: dict[str, Any] = response.headers._store
     for line in ticket.headers(response.status_code):

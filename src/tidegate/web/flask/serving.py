@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import flask
 from flask import Flask, Request, Response
+from werkzeug.datastructures import Headers
 
 from tidegate.core.exceeded import RateLimitExceeded
 from tidegate.core.headers import with_ours
@@ -187,6 +188,8 @@ def _end(ticket: Ticket, response: Response) -> Response:
     elif ticket.owes:
         ticket.close()
     # Werkzeug's own methods would check and compare each line, at the cost of half a hit.
-    headers = response.headers
+    headers: Any = response.headers
+    if not isinstance(headers, Headers):  # a view may have put a dict in their place
+        headers = response.headers = Headers(headers)
     headers._list = with_ours(headers._list, ticket.headers(response.status_code))
     return response

@@ -15,8 +15,10 @@ from tests.frameworks.litestar_layer import litestar
 from tests.frameworks.ninja_layers import NINJA
 from tests.support.processes import free_port
 from tidegate import ConfigError, Limiter, LoginGuard, Rule, client_ip, control, header, open_store
+from tidegate.controls.heartbeat import clashes
 from tidegate.runtime.native import COMPILED
 from tidegate.stores.memory.store import MemoryStore
+from tidegate.testing import FakeClock
 from tidegate.testing.adapter import AdapterContract, Reply
 
 OTHER = "198.51.100.9"
@@ -498,3 +500,22 @@ def test_no_call_to_a_network_store_blocks_an_event_loop(limited, options):
         client = limited(*(each | {"store": store} for each in limits))
     assert client.statuses(1, "/?status=crash") + client.statuses(2) == [500, 200, 429]
     assert store.blocking_calls == 0
+
+
+@pytest.mark.parametrize("layer", [layers.flask, layers.fastapi])
+@pytest.mark.parametrize(("other_path", "clashing"), [("/posts", 2), ("/cart", 0)])
+def test_two_apps_of_one_name_are_told_apart_by_their_routes(
+    layer, other_path, clashing, cleanup, tmp_path
+):
+    clock, login = FakeClock(), {"/login": Route([{"rate": "99/hour"}])}
+    stores = [open_store(f"local://{tmp_path}", clock=clock) for _ in range(2)]
+    apps = [
+        layer({path: Route(), **login}, {"rules": "99/hour", "store": store}, cleanup)
+        for path, store in zip(["/cart", other_path], stores, strict=True)
+    ]
+    for _ in range(8):
+        assert [app.get("/login").status_code for app in apps] == [200, 200]
+        clock.advance(120)
+    assert len(clashes(stores[0])) == clashing
+    for store in stores:
+        store.close()

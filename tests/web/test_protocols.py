@@ -13,7 +13,7 @@ from asgiref.wsgi import WsgiToAsgi
 from tests.web.sites import Call, Site, call_wsgi, environ_for, http_scope, let_tasks_run
 from tidegate import ConfigError, LoginGuard, Rule, client_ip, header
 from tidegate.web import Request, asgi, decision_for, wsgi
-from tidegate.web.apps import name_of
+from tidegate.web.apps import identify
 
 
 def test_importing_the_middleware_loads_no_framework():
@@ -322,4 +322,5 @@ def test_an_app_with_a_bare_rate_says_which_app_it_is():
     api.include_router(router)
     api.add_middleware(asgi.RateLimitMiddleware, rules="5/hour")
     for each in api.build_middleware_stack(), flask.Flask("shop").wsgi_app, fail_to_log_in:
-        assert name_of(each) == ("shop" if hasattr(each, "__self__") else __name__.split(".")[0])
+        name = identify(each).partition("\0")[0]
+        assert name == ("shop" if hasattr(each, "__self__") else __name__.split(".")[0])

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from tidegate.core.exceeded import RateLimitExceeded
 from tidegate.gate.lookup import ticket_of
 
+_IDENTITY = "_tidegate_identity"
 _MOST_WRAPPERS = 32
+_TELLING_ROUTES = 10
+"""The first few tell apps apart, and seldom change from one version of an app to the next."""
 
 
 def wrapped(app: Any) -> Iterator[Any]:
@@ -30,21 +34,40 @@ def own_root_path(app: Any) -> str:
     return str(next(roots, None) or "")
 
 
-def name_of(app: Any) -> str:
-    """Return what tells an app from others, on every host and after every deploy."""
+def identity(name: str, traits: Iterable[str]) -> str:
+    """Return what tells an app from others, on every host. Many are called `app` or `main`."""
+    return name and f"{name}\0{crc32(ascii(list(traits)).encode()):x}"
+
+
+def identify(app: Any) -> str:
+    """Return an app's identity, which routes that it gains later do not change."""
     *_, inner = None, *wrapped(app)
     if hasattr(inner, "import_name"):  # Flask or Quart
-        return str(inner.name)
-    parts = getattr(inner, "routes", None)
-    for part in parts if isinstance(parts, list) else [inner]:
-        if hasattr(part, "original_router"):
-            return name_of(part.original_router)
-        package = str(getattr(getattr(part, "endpoint", part), "__module__", "")).partition(".")[0]
-        if package in ("__main__", "__mp_main__"):
-            return Path(getattr(sys.modules[package], "__file__", "")).stem
-        if package not in ("fastapi", "starlette"):
-            return package
-    return ""
+        name, paths = inner.name, list(inner.view_functions)
+    elif isinstance(getattr(inner, "routes", None), list):
+        inner = getattr(inner, "router", inner)
+        routes = list(_own_routes(inner))
+        name = _package_of(routes[0]) if routes else ""
+        paths = [getattr(route, "path", "") for route in routes]
+    else:
+        return _package_of(inner)
+    kept = getattr(inner, "__dict__", {})
+    return str(kept.setdefault(_IDENTITY, identity(name, paths[:_TELLING_ROUTES])))
+
+
+def _own_routes(router: Any) -> Iterator[Any]:
+    for route in router.routes:
+        if hasattr(route, "original_router"):
+            yield from _own_routes(route.original_router)
+        elif _package_of(route):
+            yield route
+
+
+def _package_of(part: Any) -> str:
+    package = str(getattr(getattr(part, "endpoint", part), "__module__", "")).partition(".")[0]
+    if package in ("__main__", "__mp_main__"):
+        return Path(getattr(sys.modules[package], "__file__", "")).stem
+    return "" if package in ("fastapi", "starlette") else package
 
 
 def keep_from_error_log(app: Any) -> None:

@@ -22,8 +22,10 @@ from tidegate.gate.routes import RouteLimit, unlisted_route
 from tidegate.gate.settings import Options, Settings
 from tidegate.gate.source import KEY
 from tidegate.gate.ticket import Ticket
+from tidegate.login.guard import follow_app
 from tidegate.runtime.forks import ForkSafe
 from tidegate.runtime.io import BLOCKING, run_now
+from tidegate.web.apps import identify
 from tidegate.web.flask.refusals import Stopped, answer, response_for
 from tidegate.web.flask.routes import Routes
 
@@ -62,7 +64,7 @@ class AppLimits:
             )
         if options or configured:
             self.settings = Settings(**options | configured)
-            self.settings.belong_to(app.name)
+            follow_app(self.settings.limits.failover.store)
             self._gate = Gate(WSGI, self.settings)
             self._gate.warn_of_hidden_queue()
             # Setup may be over, so this goes straight into the table.
@@ -82,6 +84,8 @@ class AppLimits:
         self.routes = Routes(app, check_route)
         if not self.equipped and any(route.rules for route in self.routes.limited.values()):
             self.equip(app, {})
+        if self.settings is not None:
+            self.settings.belong_to(identify(app))
         self.endpoints = len(app.view_functions)
 
 

@@ -307,6 +307,11 @@ def test_a_new_password_ends_no_lockout_of_a_namesake(build, users, cleanup):
     namesake.set_password("new")
     namesake.save()
     assert not login_guard().status("alice")
+    alice = User.objects.get(username="alice")
+    cleanup.callback(User.objects.filter(pk=alice.pk).update, password=alice.password)
+    alice.set_password("new")
+    alice.save()
+    assert login_guard().status("alice")
 
 
 @pytest.mark.parametrize("succeeded", [302, 204])

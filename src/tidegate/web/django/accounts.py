@@ -52,7 +52,7 @@ def conclude(guard: LoginGuard, attempt: Attempt, user: Any) -> bool:
     # If the count is another user's too, a login to one's own account must not clear it.
     is_shared = attempt.account.startswith(_SHARED)
     if not is_shared and (attempt.guesses > 1 or username != counted):
-        is_shared = has_namesake(guard, counted, username)
+        is_shared = _has_namesake(guard, counted, username)
     if is_shared:
         attempt.cancel()
     else:
@@ -60,7 +60,7 @@ def conclude(guard: LoginGuard, attempt: Attempt, user: Any) -> bool:
     return guard.normalize(username) == counted
 
 
-def has_namesake(guard: LoginGuard, counted: str, username: str) -> bool:
+def _has_namesake(guard: LoginGuard, counted: str, username: str) -> bool:
     """Return whether guesses at another user than `username` count under the name `counted`."""
     like = _usernames(**{f"{get_user_model().USERNAME_FIELD}__iexact": counted})
     return counted in map(guard.normalize, set(like) - {username})
@@ -73,7 +73,7 @@ def _account_of(name: str) -> str | None:
     if "@" in name and not _BY_USERNAME_ONLY.issuperset(settings.AUTHENTICATION_BACKENDS):
         found.update(_owners_of_email(model, name))
     if len({username.lower() for username in found}) > 1:
-        return _SHARED + name
+        return _SHARED + name.lower()
     return min(found, default=None)
 
 

@@ -213,7 +213,7 @@ def test_a_key_that_no_limit_has_met_as_it_is_spelled_gets_a_warning(cli):
     assert warned == [True, True, False]
 
 
-@pytest.mark.parametrize("denied", [{"key": "alice"}, {"network": "192.0.2.1"}])
+@pytest.mark.parametrize("denied", [{"key": "alice"}, {"key": "ALICE"}, {"network": "192.0.2.1"}])
 def test_a_denied_login_is_a_denial_like_any_other(site, denied):
     guard, top = LoginGuard("login"), site.watch("client")
     control.deny(**denied)

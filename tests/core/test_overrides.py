@@ -83,6 +83,13 @@ def test_a_call_that_waits_is_scaled_once():
     assert {limiter.throttle("k").limit for _ in range(6)} == {4}
 
 
+@pytest.mark.parametrize("scale", ["X0.5", " x0.5\n"])
+def test_a_scale_is_read_as_loosely_as_a_rate(scale):
+    limiter = Limiter("api", "8/minute")
+    limiter.override("k", scale)
+    assert limiter.hit("k").limit == 4
+
+
 @pytest.mark.parametrize("scale", ["x", "x0", "x-1", "x1e3", "xnan", "x" + "9" * 50])
 def test_a_bad_scale_is_refused(scale):
     with pytest.raises(ConfigError, match="cannot read the scale"):

@@ -102,3 +102,9 @@ def test_any_text_gives_a_value_or_a_config_error(text):
             assert parse_rates(rate.text)[0][:4] == rate[:4]
     with suppress(ConfigError):
         assert parse_duration(text) > 0
+
+
+@pytest.mark.parametrize("time", ["9:30", "09:30 PM"])
+def test_a_time_that_cannot_be_read_is_named_as_the_cause(time):
+    with pytest.raises(ConfigError, match=f"cannot read the date '2027-01-17 {time}'"):
+        parse_rates(f"5/month from 2027-01-17 {time}")

@@ -124,8 +124,8 @@ class Attempt:
         if self._find_account is not None:
             self._who = await self._keys.account_of(io, self._typed, self._find_account)
         if controls.denies_keys:
-            # A handle stands for the record's key, and a name is denied as it is normalized.
-            plan, keys = self._limits.plans[PAIR], (self._who.user[1], self._who.normal)
+            who, plan = self._who, self._limits.plans[PAIR]
+            keys = who.user[1], who.normal, who.username  # a handle stands for the first
             if (denied := await obey(io, [Claim(plan, key, 1) for key in keys])) is not None:
                 return denied
         # Guesses in flight may prove right and free their places. They take real time.

@@ -28,8 +28,8 @@ def parse_override(
 
     Every period of `own` stays, in its place, so that its usage is whole when the override ends.
     """
-    if isinstance(text, str) and text.startswith("x"):
-        return _scaled(own, text)
+    if isinstance(text, str) and text.strip().startswith(("x", "X")):
+        return _scaled(own, text.strip().lower())
     try:
         given = parse_rates(text, algorithm)
     except ConfigError:  # the operator could not know what the limit's algorithm takes

@@ -54,7 +54,7 @@ _COUNT = r"[0-9]{1,3}(?:[,_][0-9]{3})+|[0-9]+"
 _AMOUNT = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
 _SEPARATING_COMMA = r"(?<![0-9]),|,(?![0-9])"
 _COMMA_BEFORE_WORD = r" ?, ?(?=[A-Za-z])"
-_CALENDAR = re.compile(r" (in|from)(?: |$)([^ ]*(?: [0-9]{2}:[^ ]*)?)", re.IGNORECASE)
+_CALENDAR = re.compile(r" (in|from)(?: |$)([^ ]*(?: [0-9]+:[^ ]*)?(?: [ap]m)?)", re.IGNORECASE)
 _RATE = re.compile(rf"({_COUNT}) ?(?:/|per) ?({_AMOUNT})? ?([a-z]+)\.?(?: (.*))?")
 _BURST = re.compile(rf"burst ?[=:]? ?({_COUNT})(?: |$)")
 _SPAN = re.compile(rf"({_AMOUNT}) ?([a-z]+) ?")

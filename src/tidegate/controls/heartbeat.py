@@ -11,8 +11,8 @@ from tidegate.controls.pages import USERS, Page
 from tidegate.controls.replica import Send
 from tidegate.runtime.cache import Cache
 from tidegate.runtime.clock import SECOND
+from tidegate.runtime.log import log
 from tidegate.stores.base import Store
-from tidegate.stores.events import log
 
 ANY_NAME = "\0"
 """Stands for the limits of a process that has too many to list."""

@@ -24,7 +24,7 @@ from tidegate.controls.pages import (
 )
 from tidegate.errors import StoreError
 from tidegate.runtime.clock import Clock
-from tidegate.stores.events import log
+from tidegate.runtime.log import log
 from tidegate.stores.remote import last_cleared
 
 Send = Callable[[Edit[Any]], Awaitable[Any]]

@@ -27,7 +27,6 @@ from tidegate.rates.parsing import (
     Rate,
     parse_blocks,
     parse_duration,
-    parse_rates,
     too_many_periods,
 )
 from tidegate.runtime.io import AWAITING, BLOCKING, IO, run_now
@@ -55,7 +54,6 @@ class Limiter:
         shadow: bool = False,
     ) -> None:
         self._name = check_name(name)
-        parse_rates("unlimited" if rate is None else rate, algorithm)
         blocks = parse_blocks(block)
         if not isinstance(shadow, bool):
             raise ConfigError(f"shadow must be True or False, not {shadow!r}")

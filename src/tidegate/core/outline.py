@@ -2,13 +2,16 @@
 
 import json
 from typing import Any, Final, NamedTuple
+from weakref import WeakSet
 
 from tidegate.controls.poller import controls_of
-from tidegate.core.live_limits import live_limits
 from tidegate.rates.parsing import DEFAULT_ALGORITHM
 
 BY_ADDRESS: Final = "client_ip"
 BY_FUNCTION: Final = "a function"
+
+live_limits: WeakSet[object] = WeakSet()
+"""The limits in this process, for a command to find once it has imported an app."""
 
 
 class Outline(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 from tidegate.controls.poller import controls_of
 from tidegate.core.headers import HeaderWriter, check_formats
-from tidegate.core.live_limits import live_limits
+from tidegate.core.outline import live_limits
 from tidegate.core.waiting.queue import Room
 from tidegate.errors import ConfigError
 from tidegate.failover.policy import check_policy

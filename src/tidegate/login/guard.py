@@ -17,8 +17,7 @@ from tidegate.addresses.parsing import (
 from tidegate.algorithms.corrections import forget_usage
 from tidegate.algorithms.operations import Edit
 from tidegate.algorithms.record import Key
-from tidegate.core.live_limits import live_limits
-from tidegate.core.outline import BY_FUNCTION, Outline, publish
+from tidegate.core.outline import BY_FUNCTION, Outline, live_limits, publish
 from tidegate.core.plans import LOGIN, Plan, check_name
 from tidegate.errors import ConfigError
 from tidegate.failover.default_store import default_store, shared_store

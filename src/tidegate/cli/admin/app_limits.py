@@ -13,7 +13,7 @@ from pkgutil import iter_modules, resolve_name
 from typing import Any
 
 from tidegate import web
-from tidegate.core.live_limits import live_limits
+from tidegate.core.outline import live_limits
 from tidegate.errors import ConfigError
 
 _MOST_WRAPPERS = 20

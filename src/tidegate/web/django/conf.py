@@ -12,7 +12,7 @@ from django.conf import settings
 from django.core.signals import setting_changed
 from django.utils.module_loading import import_string
 
-from tidegate.core.live_limits import live_limits
+from tidegate.core.outline import live_limits
 from tidegate.errors import ConfigError
 from tidegate.gate.gate import Gate
 from tidegate.gate.lookup import site_wide

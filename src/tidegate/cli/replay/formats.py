@@ -24,7 +24,7 @@ NO_RESPONSE = 0
 """The status of a request whose client left."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_YEAR_2100 = 4_102_444_800
+_YEAR_1974, _YEAR_2100 = 126_230_400, 4_102_444_800
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _LOCAL_TIME = re.compile(r"(\d\d?)/([A-Za-z]{3})/(\d{4}):(\d\d:\d\d:\d\d(?:\.\d+)?) ?([-+][\d:]+|)")
 
@@ -107,6 +107,8 @@ class LineReader:
                 headers: tuple[str | None, ...] = self._absent
                 if self._reads_tail and (tail := _COMBINED_TAIL.match(line, match.end())):
                     headers = tuple([_given(group and tail[group]) for group in self._tail_groups])
+                if "," in peer:  # X-Forwarded-For is logged in its place
+                    peer = peer.rpartition(",")[2]
                 return _text_time(time), peer, method, target, int(status), headers
             for pattern in _ALB, _HAPROXY, _ENVOY, _UVICORN:
                 if match := pattern.match(line):
@@ -164,18 +166,21 @@ def _status(value: Any) -> int:
 
 
 def _time(value: Any) -> int:
-    if type(value) is float and 0 <= value < _YEAR_2100:
+    if type(value) is float and _YEAR_1974 <= value < _YEAR_2100:
         return round(value * SECOND)
     try:
         return _text_time(value) if type(value) is str else _unix_time(value)
     except ValueError:
-        raise ConfigError("its time is neither like 2027-01-15T08:00:00Z nor a Unix time") from None
+        raise ConfigError(
+            "its time is neither like 2027-01-15T08:00:00Z nor a Unix time; if another field has "
+            "it, name that with --field time=NAME"
+        ) from None
 
 
 def _unix_time(number: float) -> int:
-    # Caddy can also count in milliseconds or nanoseconds. Any date after 1974 tells which.
+    # Caddy can also count in milliseconds or nanoseconds. A smaller number is a duration.
     for per_second in (1, 1000, SECOND, 1000 * SECOND):
-        if 0 <= number < _YEAR_2100 * per_second:
+        if _YEAR_1974 * per_second <= number < _YEAR_2100 * per_second:
             return round(number * SECOND / per_second)
     raise ValueError(number)
 

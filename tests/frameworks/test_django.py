@@ -11,6 +11,8 @@ from django.contrib.auth.models import User
 from django.core import checks
 from django.db import connection
 from django.http import HttpResponse, StreamingHttpResponse
+from django.template.backends.django import DjangoTemplates
+from django.template.response import TemplateResponse
 from django.test import RequestFactory, override_settings
 from django.urls import include, path
 from django.utils.decorators import method_decorator
@@ -170,6 +172,19 @@ def test_the_decorator_reads_the_setting_without_the_middleware(cleanup):
 
 def teapot(request, *_):
     return HttpResponse("Later", status=418)
+
+
+@both_servers
+def test_on_refusal_may_return_a_template_that_uses_the_database(cleanup, users, is_async):
+    def page(request, decision):
+        template = DjangoTemplates({"NAME": "", "DIRS": [], "APP_DIRS": False, "OPTIONS": {}})
+        context = {"users": User.objects.filter(username="alice")}
+        return TemplateResponse(request, template.from_string("{{ users.0 }}"), context)
+
+    setting = {"rules": "0/minute", "on_refusal": page}
+    client = django_client([], cleanup, is_async, TIDEGATE=setting, MIDDLEWARE=[DJANGO_MIDDLEWARE])
+    refused = client.get()
+    assert (refused.status_code, refused.text) == (429, "alice")
 
 
 def test_the_setting_takes_dotted_paths(cleanup):

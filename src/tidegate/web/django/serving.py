@@ -6,6 +6,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any, Final
 
+from asgiref.sync import sync_to_async
 from django.http import HttpResponseBase
 from django.http.response import ResponseHeaders
 
@@ -61,6 +62,9 @@ async def serve(
                 refusal = ticket.refusal  # a handler of every exception got it first
         if refusal is not None:
             response = response_for(refusal)
+            # Django renders the template of a view's response, but not that of a middleware's.
+            if not for_a_view and not getattr(response, "is_rendered", True):
+                await io.call(response.render, sync_to_async(response.render))
     except BaseException as raised:
         failure = raised
     if token is not None:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 from uuid import UUID
 
-from tidegate.addresses.keys import escaped
+from tidegate.addresses.keys import NetworkOfClient, escaped
+from tidegate.addresses.parsing import check_ipv6_prefix, network_key
 from tidegate.errors import ConfigError
-from tidegate.gate.lookup import client_ip, readable
+from tidegate.gate.lookup import client_ip, readable, ticket_of
 from tidegate.gate.mistakes import MIGRATING
-from tidegate.gate.network_key import read_network
 from tidegate.gate.proxies import check_header_name
 from tidegate.gate.source import Source
 
+_NETWORK = re.compile(r"network(?::|\()/?(\d{1,3})(?:,/?(\d{1,3}))?\)?", re.ASCII)
 # Other limiters' key functions that mean what `client_ip` does.
 _ADDRESS_FUNCTIONS = (
     "slowapi.util.get_remote_address",
@@ -57,6 +59,38 @@ def header(name: str, *, verified: bool = False) -> HeaderKey:
     `verified` says that something in front of the app has checked or set it.
     """
     return HeaderKey(name, verified)
+
+
+class NetworkKey:
+    """A key function that gives the client's network. `network` makes it."""
+
+    def __init__(self, ipv4_prefix: int, ipv6_prefix: int) -> None:
+        if type(ipv4_prefix) is not int or not 1 <= ipv4_prefix <= 32:
+            raise ConfigError(
+                f"network() takes an IPv4 prefix from 1 to 32, such as 24, not {ipv4_prefix!r}"
+            )
+        self._prefixes = ipv4_prefix, check_ipv6_prefix(ipv6_prefix)
+
+    def __call__(self, request: Any) -> str:
+        client = getattr(ticket_of(request), "client", None)
+        return NetworkOfClient(self.of(client_ip(request) if client is None else client.address))
+
+    def of(self, address: str) -> str:
+        return network_key(address, *self._prefixes)
+
+    def __repr__(self) -> str:
+        return f"network{self._prefixes}"
+
+
+def network(ipv4_prefix: int = 24, ipv6_prefix: int = 48) -> NetworkKey:
+    """Key a rule by the client's network, so that all of its addresses share one allowance."""
+    return NetworkKey(ipv4_prefix, ipv6_prefix)
+
+
+def read_network(text: str) -> NetworkKey | None:
+    """Read "network(24)", "network(24, 64)" or "network:24". Other text gives None."""
+    found = _NETWORK.fullmatch(text.replace(" ", "").lower())
+    return found and network(*map(int, filter(None, found.groups())))
 
 
 def custom_key(key: object, option: str = "key") -> str:

@@ -8,18 +8,16 @@ from typing import Any
 from tidegate.core.decision import Decision
 from tidegate.core.exceeded import RateLimitExceeded
 from tidegate.gate.protocols import ASGI, WSGI
-from tidegate.gate.proxies import Proxies, default_proxies
+from tidegate.gate.proxies import default_proxies
 from tidegate.gate.request import Request
 from tidegate.gate.source import KEY, Source
 
 _MOST_CAUSES = 8  # they can form a circle
 
-site_wide: dict[str, tuple[Source, Callable[[], Proxies]]] = {}
-"""Frameworks whose settings hold with no layer, by an attribute that their requests have."""
 ticket_keys: list[Any] = [KEY]
 """Where a ticket may be in its carrier. aiohttp wants a key of its own type."""
-ungated_listeners: list[Callable[[Any], None]] = []
-"""They hear of each request that asks for its address and has met no gate."""
+ungated_hooks: list[Callable[[Any], str | None]] = []
+"""They are given each request that asks for its address and has met no gate, and may answer."""
 
 
 def client_ip(request: Any) -> str:
@@ -30,11 +28,9 @@ def client_ip(request: Any) -> str:
     ticket = ticket_of(request)
     if ticket is not None and ticket.client is not None:
         return ticket.client_ip  # type: ignore[no-any-return]
-    for hear in ungated_listeners:
-        hear(request)
-    for attribute, (source, proxies) in site_wide.items():
-        if hasattr(request, attribute):
-            return proxies().client(source, request).key
+    for hook in ungated_hooks:
+        if address := hook(request):
+            return address
     return default_proxies().client(*readable(request)).key
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from tidegate.controls.heartbeat import PROXIES, RULE
 from tidegate.controls.poller import controls_of
 from tidegate.core.outline import BY_ADDRESS, BY_FUNCTION, Outline, publish
+from tidegate.gate.keys import NetworkKey
 from tidegate.gate.matching import BoundRule
-from tidegate.gate.network_key import NetworkKey
 from tidegate.gate.proxies import Proxies
 from tidegate.runtime.clock import SECOND
 

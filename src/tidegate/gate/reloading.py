@@ -6,13 +6,18 @@ import os
 from collections.abc import Callable
 from functools import partial
 from time import monotonic, time
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from weakref import WeakSet, ref
 
 from tidegate.runtime.background import HAS_THREADS, Background
 from tidegate.runtime.log import log
 
-T = TypeVar("T")
+
+class _Reloadable(Protocol):
+    live_policy: Any
+
+
+T = TypeVar("T", bound=_Reloadable)
 
 
 _LOOK_EVERY = 0.25
@@ -33,7 +38,7 @@ class LivePolicy(Generic[T]):
         """For each route's limit in use, what raises if it could not run under new settings."""
 
     def start(self, settings: T) -> None:
-        self.settings = settings
+        self._adopt(settings)
         _watcher.watch(self)
 
     def current(self) -> T:
@@ -57,8 +62,13 @@ class LivePolicy(Generic[T]):
             self.stale = True
             log.error("keeping the old policy: %s", error)
         else:
-            self.settings, self.stale = settings, False
+            self._adopt(settings)
+            self.stale = False
             log.info("reloaded %s", self._path)
+
+    def _adopt(self, settings: T) -> None:
+        settings.live_policy = self
+        self.settings = settings
 
     def _stamp(self) -> tuple[float, ...]:
         try:

@@ -10,9 +10,8 @@ from functools import lru_cache
 from typing import Any, Literal, TypedDict, Unpack
 
 from tidegate.gate.gate import Gate
-from tidegate.gate.keys import HeaderKey
+from tidegate.gate.keys import HeaderKey, NetworkKey
 from tidegate.gate.mistakes import check_options
-from tidegate.gate.network_key import NetworkKey
 from tidegate.gate.rules import Rule
 from tidegate.gate.source import Source
 from tidegate.rates.parsing import Duration

@@ -12,10 +12,9 @@ from uuid import UUID
 from tidegate.core.plans import AUTO, check_name
 from tidegate.errors import ConfigError
 from tidegate.failover.policy import check_policy
-from tidegate.gate.keys import HeaderKey, key_function
+from tidegate.gate.keys import HeaderKey, NetworkKey, key_function
 from tidegate.gate.lookup import client_ip
 from tidegate.gate.mistakes import check_function, check_options
-from tidegate.gate.network_key import NetworkKey
 from tidegate.gate.paths import CostTable, PathTree, covers, folded, parse_pattern
 from tidegate.rates.parsing import (
     DEFAULT_ALGORITHM,

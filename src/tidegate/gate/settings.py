@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, Unpack
 
 from tidegate.controls.poller import controls_of
@@ -41,7 +41,8 @@ class Settings:
         """With `reload`, it has the settings that decide new requests in place of these."""
         if reload:
             given = {k: list(v) if isinstance(v, Iterator) else v for k, v in given.items()}
-            self._follow(os.path.abspath(policy), given)
+            path = os.path.abspath(policy)
+            LivePolicy(path, partial(Settings, policy=path, **given)).start(self)
         if policy is None:
             self._configure(given)
             return
@@ -50,15 +51,6 @@ class Settings:
             self._configure(merged)
         except ConfigError as error:
             raise ConfigError(f"{os.fspath(policy)}: {error}") from None
-
-    def _follow(self, path: str, given: dict[str, Any]) -> None:
-        def load() -> Settings:
-            settings = Settings(policy=path, **given)
-            settings.live_policy = self.live_policy
-            return settings
-
-        self.live_policy = LivePolicy(path, load)
-        self.live_policy.start(self)
 
     def _configure(self, given: dict[str, Any]) -> None:
         self.rules = as_rules(given["rules"])

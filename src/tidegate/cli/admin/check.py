@@ -19,7 +19,7 @@ from tidegate.core.outline import BY_FUNCTION
 from tidegate.core.plans import AUTO, LOGIN
 from tidegate.errors import ConfigError
 from tidegate.gate import Call, Gate, Source, Ticket
-from tidegate.gate.network_key import NetworkKey
+from tidegate.gate.keys import NetworkKey
 from tidegate.rates.parsing import DEFAULT_ALGORITHM
 from tidegate.stores.base import Store
 from tidegate.stores.local.directory import DATA_FILE

@@ -10,8 +10,7 @@ from tidegate.addresses.parsing import typed_keys
 from tidegate.controls.handles import handle_of, is_handle
 from tidegate.controls.heartbeat import RULE
 from tidegate.core.outline import BY_ADDRESS, Outline
-from tidegate.gate.keys import header
-from tidegate.gate.network_key import read_network
+from tidegate.gate.keys import header, read_network
 
 
 def spellings(typed: str, outline: Outline, prefixes: Sequence[int]) -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any, Final, final
 
 from tidegate.cli.policies import path_of
 from tidegate.gate.leaving import Inbox
+from tidegate.gate.protocols import ASGI
 from tidegate.gate.source import Source
 
 Names = tuple[bytes, ...]
@@ -38,12 +39,12 @@ class Check:
         self.names = names
         self.receive = receive
         self.inbox: Inbox | None = None
-        self.lines: list[tuple[bytes, bytes]] = scope["headers"]
-        last_lines = self.last_lines = dict(self.lines)
+        self.scope = scope
+        last_lines: dict[bytes, bytes] = dict(scope["headers"])
         if b"transfer-encoding" in last_lines:
             # The server adds a body's trailers, which the client wrote, after the headers.
-            last_lines.update(reversed(self.lines))
-            self.lines = list(last_lines.items())
+            last_lines.update(reversed(scope["headers"]))
+            self.scope = {"headers": list(last_lines.items())}
         if names is None:
             self.method: str = scope["method"]
             self.path: str = scope["path"].removeprefix(ENVOY)
@@ -67,12 +68,10 @@ class GatewaySource(Source):
         return check.method, check.path
 
     def header(self, native: Any, name: str) -> str | None:
-        # Frameworks read the first of several lines, so a second must not make a new key.
-        values = _values(native, name)
-        return values[0].decode("latin-1") if values else None
+        return ASGI.header(native.scope, name)
 
     def forwarded(self, native: Any, name: str) -> str:
-        chain = b",".join(_values(native, name)).decode("latin-1")
+        chain = ASGI.forwarded(native.scope, name)
         return chain.rpartition(",")[0] if name == "x-forwarded-for" else chain
 
     def was_forwarded(self, native: Any) -> bool:
@@ -86,10 +85,3 @@ class GatewaySource(Source):
         check: Check = native
         inbox = check.inbox = check.inbox or Inbox(check.receive)
         return inbox.until_left()
-
-
-def _values(check: Check, name: str) -> list[bytes]:
-    wanted = name.encode()
-    if wanted not in check.last_lines:
-        return []
-    return [value for line, value in check.lines if line == wanted]

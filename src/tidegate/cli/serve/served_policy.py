@@ -25,7 +25,6 @@ def served_policy(
             text = Path(path).read_bytes()
         settings = policy_settings(path, store)
         _check(settings, path, workers)
-        settings.live_policy = policy
         draft = Path(f"{last_good}.{os.getpid()}")
         try:
             if text == Path(path).read_bytes():
@@ -43,7 +42,6 @@ def served_policy(
             raise
         policy.stale = True
         policy.start(policy_settings(last_good, store))
-        policy.settings.live_policy = policy
     return policy
 
 

@@ -15,7 +15,7 @@ from django.utils.module_loading import import_string
 from tidegate.core.outline import live_limits
 from tidegate.errors import ConfigError
 from tidegate.gate.gate import Gate
-from tidegate.gate.lookup import site_wide
+from tidegate.gate.lookup import ungated_hooks
 from tidegate.gate.rules import as_rules
 from tidegate.gate.settings import Options, Settings
 from tidegate.login import LoginGuard
@@ -105,6 +105,11 @@ def _imported(value: Any) -> Any:
         raise ConfigError(f"TIDEGATE names {value!r}, which cannot be imported: {error}") from error
 
 
+def _client_ip(request: Any) -> str | None:
+    """The setting holds with no middleware too."""
+    return current().proxies.client(DJANGO, request).key if hasattr(request, "META") else None
+
+
 def _forget(setting: str, **_: Any) -> None:
     if setting in ("TIDEGATE", "REST_FRAMEWORK"):
         site.cache_clear()
@@ -113,4 +118,4 @@ def _forget(setting: str, **_: Any) -> None:
 
 
 setting_changed.connect(_forget)
-site_wide["META"] = DJANGO, lambda: current().proxies
+ungated_hooks.append(_client_ip)

@@ -3,6 +3,9 @@
 --
 -- ARGV has the action, the time in microseconds (or nothing, for the server's), and what script.py
 -- sends for each key. The reply has the time, 1 if the action was done, and the records as found.
+--
+-- Redis hashes every byte of each new string, and `pack` copies its strings a byte at a time. So
+-- what may be long is joined with `..`, and as seldom as possible.
 
 local KEYS, ARGV, max = KEYS, ARGV, math.max
 local call, pack, unpack, sub = redis.call, struct.pack, struct.unpack, string.sub
@@ -84,7 +87,7 @@ local function change(field, kind, label, cost, most, period, reach, first, seco
       if time - time % first ~= lapses - lapses % first then
         older = older .. sub(field, start, start + 15)
       end
-      return pack('<c0I8BI7c0', label, lapses, 15, count + cost, older), lapses
+      return label .. pack('<I8BI7', lapses, 15, count + cost) .. older, lapses
     end
     -- A settlement writes the entries anew, with totals from zero.
     local entries, newest, last, total = sub(field, live) .. sub(field, start, start + 15), '', 0, 0
@@ -184,16 +187,15 @@ local function split(record)
   return fields
 end
 
+-- It goes backwards, because a long mark comes first, and is then copied once.
 local function join(fields)
-  local record, only = '', ''
-  for _, field in ipairs(fields) do
-    if field ~= '' and only == '' then only = field
-    elseif field ~= '' then
-      if record == '' then record = pack('<c2I4c0', '1+', #only, only) end
-      record = record .. pack('<I4', #field) .. field
+  local first, rest = '', ''
+  for index = #fields, 1, -1 do
+    if fields[index] ~= '' then
+      first, rest = fields[index], first ~= '' and pack('<I4', #first) .. first .. rest or ''
     end
   end
-  return record ~= '' and record or only
+  return rest ~= '' and '1+' .. pack('<I4', #first) .. first .. rest or first
 end
 
 -- Changes each rate of `figures` in `fields`. Returns their last expiry, or else as `change` does.
@@ -239,7 +241,7 @@ local function settle(fields, figures, delivery)
   body, expires = body .. pack('<I8', stamp) .. sender, max(expires, now + lasts)
   if #body > 64 * 16 and unpack('<I8', body) < now - 600e6 then body = sub(body, 17) end
   local latest = change_all(fields, figures)
-  fields[#fields + 1] = pack('<c0I8Bc0', '1!sent:', expires, 1, body)
+  fields[#fields + 1] = '1!sent:' .. pack('<I8B', expires, 1) .. body
   return latest and max(latest, expires)
 end
 

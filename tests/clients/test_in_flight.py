@@ -1,8 +1,11 @@
 """The cap on calls in flight, and who goes first."""
 
 import asyncio
+import gc
 import json
 import random
+import warnings
+from importlib import import_module
 
 import aiohttp
 import httpx
@@ -10,7 +13,7 @@ import pytest
 import requests
 
 from tests.clients.test_bodies import Forbidding
-from tests.support.processes import free_port
+from tests.support.processes import free_port, wait_until
 from tests.support.redis import RedisServer
 from tests.web.sites import let_tasks_run
 from tidegate import ConcurrencyLimiter, ConfigError, ProviderLimitExceeded, open_store
@@ -67,6 +70,34 @@ async def test_a_streamed_response_holds_its_slot(clock, status, ending):
             await response.read() if ending == "read" else response.close()
         assert blocking.get(server.url).status_code == status
         blocking.close()
+
+
+@pytest.mark.parametrize("library", ["requests", "httpx2", "httpx"])
+def test_a_stream_that_is_dropped_frees_its_slot(clock, library):
+    with Forbidding(bytes(3_000_000), "chunked", 404) as server:
+        server.handle_error = lambda *_: None
+        if library == "requests":
+            client = requests.Session()
+            client.trust_env = False
+            client.mount("http://", PacedAdapter(**ONE))
+            request = requests.Request("GET", server.url).prepare()
+        else:
+            module = import_module(library)
+            paced = import_module(f"tidegate.clients.{library}").PacedTransport
+            client = module.Client(transport=paced(transport=module.HTTPTransport(), **ONE))
+            request = module.Request("GET", server.url)
+        with client, warnings.catch_warnings(action="ignore", category=ResourceWarning):
+            response = client.send(request, stream=True)
+            body = response.raw if library == "requests" else response.iter_bytes()
+            del response
+            with pytest.raises(ProviderLimitExceeded, match="in flight"):
+                client.send(request)
+            del body
+            if library == "httpx":  # whose responses are in a cycle of their own
+                gc.collect()
+            slots = ConcurrencyLimiter("outbound unlimited in flight", 1)
+            wait_until(lambda: not slots.in_use(server.url.split("/")[2]), "the slot")
+            assert client.send(request).status_code == 404
 
 
 class Crowd:

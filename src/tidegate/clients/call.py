@@ -143,3 +143,18 @@ class Call:
     def scopes(self) -> list[str]:
         method, path, _ = self.library.contents(self.request)
         return scopes_of(method, path, self.model())
+
+
+@final
+class Ending:
+    """A response keeps this, to free its call's slot as it is closed, or else as it is dropped."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __call__(self) -> None:
+        self._call.release()
+
+    def __del__(self) -> None:
+        if self._call.slot is not None:  # a dropped `with` block leaves in the same careful way
+            self._call.slot.__exit__(GeneratorExit, None, None)

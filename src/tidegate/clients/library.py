@@ -56,7 +56,7 @@ class Library(Protocol):
         """Show `reader` the body as the caller reads it."""
 
     def on_close(self, response: Any, callback: Callable[[], object]) -> None:
-        """Call back once the body has been read to its end, or given up."""
+        """Call back once the body is read or closed. Keep `callback` out of reference cycles."""
 
     async def discard(self, io: IO, response: Any) -> None:
         """Let go of a response that the caller will not see."""

@@ -16,7 +16,7 @@ from tidegate.algorithms.admission import Claim
 from tidegate.algorithms.meter import MAX_SPAN
 from tidegate.algorithms.operations import Edit
 from tidegate.clients.advice import Advice, Reply, classified, read_advice
-from tidegate.clients.call import Call
+from tidegate.clients.call import Call, Ending
 from tidegate.clients.callers import caller_in, caller_of, conceal, host_of
 from tidegate.clients.deadlines import current_deadline
 from tidegate.clients.fields import MAY_REFUSE, as_text, by_name, may_advise
@@ -147,7 +147,7 @@ class Pacer:
                 await call.sleep(io, wait)
                 call.attempt += 1
             if call.slot is not None:
-                self._library.on_close(response, call.release)
+                self._library.on_close(response, Ending(call))
             return response
         except BaseException as error:
             failure = error

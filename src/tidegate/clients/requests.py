@@ -8,6 +8,7 @@ from copy import copy
 from functools import cache, partial
 from io import BytesIO
 from typing import Any, Unpack
+from weakref import WeakMethod
 
 from tidegate.core.limiter import Limiter
 from tidegate.errors import ConfigError, needs_extra
@@ -72,8 +73,8 @@ class _Requests(Library):
         if getattr(response.raw, "connection", None) is None:
             callback()
         else:
-            release = response.raw.release_conn
-            response.raw.release_conn = lambda: release() or callback()
+            release: Any = WeakMethod(response.raw.release_conn)
+            response.raw.release_conn = lambda: (release() and release()()) or callback()
 
     async def discard(self, io: IO, response: Response) -> None:
         response.close()

@@ -31,9 +31,31 @@ async def _achain(head: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[byte
         yield chunk
 
 
+class _Body:
+    """Stands for a response's stream, `source`. It gives `chunks`, and tells of its closing."""
+
+    def __init__(self, source: Any, chunks: Any, on_close: Callable[[], object]) -> None:
+        self._source, self._chunks, self._on_close = source, chunks, on_close
+
+    def __iter__(self) -> Any:
+        return iter(self._chunks)
+
+    def __aiter__(self) -> Any:
+        return aiter(self._chunks)
+
+    def close(self) -> None:
+        self._on_close()
+        self._source.close()
+
+    async def aclose(self) -> None:
+        self._on_close()
+        await self._source.aclose()
+
+
 class _Httpx(Library):
     def __init__(self, module: Any) -> None:
         self._module, self._request, self.timeouts = module, module.Request, (module.ReadTimeout,)
+        self._body = type("Body", (_Body, module.SyncByteStream, module.AsyncByteStream), {})
 
     def address(self, request: Any) -> tuple[bytes, bytes, Fields]:
         if not isinstance(request, self._request):
@@ -62,9 +84,7 @@ class _Httpx(Library):
                 break
             head += chunk
         whole = chain([head], rest) if io.blocking else _achain(head, rest)
-        response.stream = self._module.Response(200, content=whole).stream
-        closer = "close" if io.blocking else "aclose"
-        setattr(response.stream, closer, getattr(source, closer))
+        response.stream = self._body(source, whole, lambda: None)
         if "content-encoding" not in response.headers:
             return head[:LONGEST_ERROR]
         # A decoder inflates all that it is given, so it is given little at a time.
@@ -94,11 +114,10 @@ class _Httpx(Library):
         response.aiter_bytes = passing
 
     def on_close(self, response: Any, callback: Callable[[], object]) -> None:
-        close, aclose = response.close, response.aclose
-        response.close = lambda: callback() or close()
-        response.aclose = lambda: callback() or aclose()
         if response.is_closed:
             callback()
+        else:
+            response.stream = self._body(response.stream, response.stream, callback)
 
     async def discard(self, io: IO, response: Any) -> None:
         await io.call(response.close, response.aclose)

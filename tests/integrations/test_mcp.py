@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import sys
+from types import SimpleNamespace
 
 import fastmcp
 import httpx2
@@ -127,17 +128,70 @@ async def test_a_cancelled_call_frees_its_slots_on_a_remote_store(kind):
             await until(are_free)
 
 
-async def test_a_background_task_earns_no_refund_before_it_has_run():
-    class TaskResult(BaseModel):  # as fastmcp-tasks answers
+@pytest.fixture
+def tasks(monkeypatch):
+    """Stands for fastmcp-tasks, each release of which needs one exact release of FastMCP."""
+
+    class Task(BaseModel):
         result_type: str = "task"
+        task_id: str
+        status: str = "working"
+        result: dict | None = None
 
-    async def submit(context):
-        return TaskResult()
+    class Tasks(dict):
+        async def submit(self, context):
+            return self.setdefault(str(len(self)), Task(task_id=str(len(self))))
 
+        async def tasks_get(self, server, task_id):
+            if not self[task_id]:
+                raise MCPError(-32602, "not found")
+            return self[task_id]
+
+        async def call(self, limits):
+            message, context = CallToolRequestParams(name="a"), SimpleNamespace(fastmcp=None)
+            call = MiddlewareContext(message=message, method="tools/call", fastmcp_context=context)
+            result = await limits(call, self.submit)
+            return result if isinstance(result, Task) else None
+
+        async def poll(self, limits, task):
+            call = MiddlewareContext(message={"taskId": task.task_id}, method="tasks/get")
+            await limits(call, lambda _: self.tasks_get(None, task.task_id))
+
+    monkeypatch.setitem(sys.modules, "fastmcp_tasks.handlers", tasks := Tasks())
+    return tasks
+
+
+@pytest.mark.parametrize("ending", ["completed", "failed", "cancelled"])
+async def test_a_background_task_holds_its_slot_until_its_client_hears_of_the_end(tasks, ending):
+    limits = for_fastmcp.RateLimitMiddleware(Rule("a", concurrency=1))
+    task = await tasks.call(limits)
+    for task.status in "working", "input_required":
+        await tasks.poll(limits, task)
+        assert not await tasks.call(limits)
+    task.status, task.result = ending, {}
+    await tasks.poll(limits, task)
+    assert await tasks.call(limits)
+
+
+@pytest.mark.parametrize("expires", [False, True])
+async def test_a_background_task_that_nobody_polls_frees_its_slot(tasks, monkeypatch, expires):
+    monkeypatch.setattr(for_fastmcp, "_LOOK_EVERY", 0.001)
+    limits = for_fastmcp.RateLimitMiddleware(Rule("a", concurrency=1, lease="1h"))
+    task = await tasks.call(limits)
+    assert not await tasks.call(limits)
+    tasks[task.task_id] = None if expires else task.model_copy(update={"status": "failed"})
+    await until(lambda: not limits._tasks)
+    assert await tasks.call(limits)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_background_task_is_counted_by_how_it_ends(tasks, fails):
     limits = for_fastmcp.RateLimitMiddleware(Rule("a", "1/day", count="failures"))
-    call = MiddlewareContext(message=CallToolRequestParams(name="guess"), method="tools/call")
-    assert await limits(call, submit) == TaskResult()
-    assert (await limits(call, submit)).is_error
+    task = await tasks.call(limits)
+    assert not await tasks.call(limits)
+    task.status, task.result = "completed", {"isError": fails}
+    await tasks.poll(limits, task)
+    assert (await tasks.call(limits) is None) == fails
 
 
 async def test_fastmcps_hashed_name_for_a_tool_is_under_the_tools_rule():

@@ -161,6 +161,21 @@ def test_any_exception_is_an_outage_and_only_a_write_is_in_doubt(limiter, broken
     assert (raised.type, limiter.store.driver.calls[-1]) == (kind, last)
 
 
+async def test_a_write_that_was_made_stands_when_the_next_of_its_batch_is_refused():
+    class Filling(Dictionary):
+        most_keys = 2
+
+        def put(self, key, record, version, ttl):
+            if self.rows:
+                raise NotAppliedError("the disk is full")
+            return super().put(key, record, version, ttl)
+
+    with closing(open_store("dictionary://", driver=Filling, timeout=20)) as store:
+        limiter = Limiter("api", "5/day", store=uncontrolled(store), on_outage="raise")
+        results = await asyncio.gather(*map(limiter.ahit, "ab"), return_exceptions=True)
+    assert sorted(type(each).__name__ for each in results) == ["Decision", "NotAppliedError"]
+
+
 def test_an_interrupted_call_leaves_no_reply_for_the_next(limiter, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

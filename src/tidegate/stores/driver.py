@@ -170,17 +170,18 @@ class DriverStore(RemoteStore):
         if not locks:
             held = dict(zip(keys, driver.get_many(keys), strict=True))
             decide([record for record, _ in held.values()], driver.now())
-        lost: list[bytes] = []
         if self._atomic and (locks or writes):
             writes.clear()
             if not driver.transact(keys, decide):
-                lost = keys
                 writes.clear()
-        else:
-            for digest, (record, ttl) in writes.items():
-                if not driver.put(digest, record, held[digest][1], ttl):
-                    lost.append(digest)
-        for key, entry in entries.items():
-            if entry.digest not in lost:
-                known.note(entry, after[key], now)
-        finish([call for call in calls if entries[call.keys[0]].digest not in lost])
+                return
+        made = {key for key in keys if self._atomic or key not in writes}
+        try:
+            for digest in writes.keys() - made:
+                if driver.put(digest, writes[digest][0], held[digest][1], writes[digest][1]):
+                    made.add(digest)
+        finally:  # a later write's failure must not have these calls sent again
+            for key, entry in entries.items():
+                if entry.digest in made:
+                    known.note(entry, after[key], now)
+            finish([call for call in calls if entries[call.keys[0]].digest in made])

@@ -240,7 +240,8 @@ def test_slots_held_elsewhere_count_only_for_the_refusals_wait(store, later, fre
 
 def test_without_a_writable_directory_each_process_still_counts(dead_url, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.setattr(fallback, "stand_ins", [open_store(f"local://{tmp_path}/file/store")])
+    unwritable = open_store(f"local://{tmp_path}/file/store")
+    monkeypatch.setattr(fallback, "stand_ins", [("", unwritable)])
     assert passes(Limiter("api", "2/hour", store=open_store(dead_url)), "k") == 2
 
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Protocol
 from weakref import WeakSet
 
-from tidegate.failover import fallback
 from tidegate.stores.base import Store
 from tidegate.stores.urls import open_store, url_text
 
@@ -18,7 +17,8 @@ class StoreUser(Protocol):
 
 
 _by_url: dict[tuple[str, str], Store] = {}
-_stand_ins: list[tuple[str, Store]] = []
+stand_ins: list[tuple[str, Store]] = []
+"""The stores that tests have put in place of the default, each with the URL that it replaces."""
 on_default: WeakSet[StoreUser] = WeakSet()
 
 
@@ -30,8 +30,8 @@ def shared_store(url: object) -> Store:
 
 def default_store() -> Store:
     url = _default_url()
-    if _stand_ins and _stand_ins[-1][0] == url:
-        return _stand_ins[-1][1]
+    if stand_ins and stand_ins[-1][0] == url:
+        return stand_ins[-1][1]
     return shared_store(url)
 
 
@@ -41,16 +41,14 @@ def replace_default_store(store: Store) -> Iterator[None]:
 
     Setting TIDEGATE_STORE meanwhile still applies to limiters made after that.
     """
-    _stand_ins.append((_default_url(), store))
-    fallback.stand_ins.append(store)
+    stand_ins.append((_default_url(), store))
     before = {failover: failover.store for failover in on_default}
     for failover in before:
         failover.store = store
     try:
         yield
     finally:
-        _stand_ins.pop()
-        fallback.stand_ins.pop()
+        stand_ins.pop()
         for failover in list(on_default):
             if failover.store is store:
                 failover.store = before.get(failover) or default_store()

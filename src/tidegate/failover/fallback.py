@@ -14,6 +14,7 @@ from tidegate.algorithms.merging import impose
 from tidegate.algorithms.operations import Fetched, Operation, Records
 from tidegate.algorithms.record import MARK, Fields, Key, dump, expiry, load, mark, read_mark
 from tidegate.errors import ConfigError, StoreError
+from tidegate.failover.default_store import stand_ins
 from tidegate.runtime.clock import SECOND
 from tidegate.runtime.log import log
 from tidegate.runtime.packing import append_one, read_one
@@ -22,9 +23,6 @@ from tidegate.stores.known import KnownKey
 from tidegate.stores.urls import open_store
 
 T = TypeVar("T")
-
-stand_ins: list[Store] = []
-"""While tests replace the default store, their outages count there and leave the host's alone."""
 
 own_leases: set[bytes] = set()
 """The tokens of the slots that this process holds."""
@@ -38,7 +36,8 @@ _OUTDATED_BY = MARK + b"outage"
 
 
 def host_store() -> Store:
-    return stand_ins[-1] if stand_ins and not stand_ins[-1].remote else _default_local_store()
+    """While tests replace the default store, their outages count there, and not on the host."""
+    return stand_ins[-1][1] if stand_ins and not stand_ins[-1][1].remote else _default_local_store()
 
 
 @cache

@@ -10,7 +10,7 @@ DEGRADED: Final = 1
 UNAVAILABLE: Final = 2
 """Refused under on_outage="deny"."""
 BUSY: Final = 4
-"""Refused because a store that answers could not settle the hit in time."""
+"""Refused because a store that answers could not decide the hit in time."""
 
 REFUSED: Final = 8
 SHADOWED: Final = 16

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable
 from math import ceil
-from time import monotonic, monotonic_ns
+from time import monotonic
 from typing import Any
 
 from tidegate.errors import ConfigError, NotAppliedError
@@ -67,7 +67,7 @@ class SQLDriver(Driver):
         self._look = self._script(self.LOOK, self._wait, keys="\0").split("\0")
         self._lock = self._script(self.LOCK, self._wait, keys="\0").split("\0")
         self._write = self._script(self.WRITE, self.timeout, rows="\0").split("\0")
-        self._sweep_from, self._lead, self._last_trip = "", 0, 0.0
+        self._sweep_from, self._told, self._last_trip = "", 0, 0.0
 
     def ask(self, script: str, seconds: float) -> list[Any]:
         """Return the rows of the last statement in `script` that gives any."""
@@ -78,17 +78,17 @@ class SQLDriver(Driver):
         return dict(rows)
 
     def now(self) -> int:
-        return self._lead + monotonic_ns() // 1000
+        return self._told
 
     def get_many(self, keys: list[bytes]) -> list[tuple[bytes, Any]]:
         try:
-            return [(record, None) for record in self._fetch(self._look, keys)[0]]
+            return [(record, None) for record in self._fetch(self._look, keys)]
         except WaitError as error:
             raise self._too_slow(error) from None
 
     def transact(self, keys: list[bytes], decide: Callable[[list[bytes], int], Writes]) -> bool:
         try:
-            records, now = self._fetch(self._lock, keys)
+            records, now = self._fetch(self._lock, keys), self._told
         except WaitError:
             self.check_other_rows()
             return False
@@ -123,15 +123,14 @@ class SQLDriver(Driver):
         except NotAppliedError as error:
             raise self._too_slow(error) from None
 
-    def _fetch(self, parts: list[str], keys: list[bytes]) -> tuple[list[bytes], int]:
+    def _fetch(self, parts: list[str], keys: list[bytes]) -> list[bytes]:
         # Everyone locks in the same order, so nobody deadlocks.
         listed = ",".join([self.KEY.format(key.hex()) for key in sorted(keys)])
         # A near server can sit out the wait for rows, and still answer within the deadline.
         seconds, sent = self.timeout + min(self._wait, self._last_trip), monotonic()
         records = self.records_in(self._on_table(listed.join(parts), seconds))
-        now = int(records[b""])
-        self._lead, self._last_trip = now - monotonic_ns() // 1000, monotonic() - sent
-        return [records.get(key) or b"" for key in keys], now
+        self._told, self._last_trip = int(records[b""]), monotonic() - sent
+        return [records.get(key) or b"" for key in keys]
 
     def _on_table(self, script: str, seconds: float) -> list[Any]:
         """Run `script`, after making the table if there is none."""

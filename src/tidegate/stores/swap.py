@@ -19,7 +19,7 @@ from tidegate.stores.known import KnownKeys
 
 _MOST_TRIPS: Final = 4
 
-Held = tuple[bytes, Any]
+Versioned = tuple[bytes, Any]
 """A key's record and its version. That is None on a server which compares the records."""
 
 
@@ -27,7 +27,7 @@ Held = tuple[bytes, Any]
 class Swap:
     """Write `records` if every key still holds what was `seen`: all of them, or none."""
 
-    def __init__(self, digests: list[bytes], seen: list[Held]) -> None:
+    def __init__(self, digests: list[bytes], seen: list[Versioned]) -> None:
         self.digests, self.seen = digests, seen
         self.records: list[bytes] | None = None
         """None only reads, and gives up `turn`."""
@@ -39,7 +39,7 @@ class Swap:
 
 @final
 class Reply:
-    def __init__(self, swapped: bool, held: list[Held], now: int, turn: Any = None) -> None:
+    def __init__(self, swapped: bool, held: list[Versioned], now: int, turn: Any = None) -> None:
         self.swapped, self.now = swapped, now
         self.held = held
         """What each key holds now, whether or not the swap went through."""
@@ -64,9 +64,9 @@ async def swap_calls(known: KnownKeys, trip: Trip, io: IO, calls: list[Call]) ->
         after = rehearse(calls, before, swap.now)
         swap.records = None if after == before else list(after.values())
         # What changes nothing, such as a refusal, stands once it rests on a reply.
-        settled = trips > 0 and swap.records is None
-        if trips and not swap.turn and (settled or trips > 1):
-            return finish(calls) if settled else None
+        stands = trips > 0 and swap.records is None
+        if trips and not swap.turn and (stands or trips > 1):
+            return finish(calls) if stands else None
         try:
             reply = await trip(io, swap)
         except StoreError as error:
@@ -80,7 +80,7 @@ async def swap_calls(known: KnownKeys, trip: Trip, io: IO, calls: list[Call]) ->
             held = reply.held[index]
             entry.version = None if held[1] is None else held
             known.note(entry, held[0], swap.now if reply.swapped else known.clock.now())
-        if reply.swapped or settled:
+        if reply.swapped or stands:
             return finish(calls)
         swap.seen, swap.turn, swap.guessed = reply.held, reply.turn, False
     return None

@@ -38,10 +38,10 @@ class SharedCount:
 
     def pieces(self, now: int) -> dict[str, bytes]:
         """Return the share by the names it has in KV: one for each rate, as no more surely fits."""
-        slots = load(self.own, now)
+        fields = load(self.own, now)
         # What a refund has emptied is written too, to replace the count that KV has.
-        self._families = tuple({*self._families, *slots})
+        self._families = tuple({*self._families, *fields})
         return {
-            f"{self.name}.{blake2s(family, digest_size=4).hexdigest()}": slots.get(family, b"")
+            f"{self.name}.{blake2s(family, digest_size=4).hexdigest()}": fields.get(family, b"")
             for family in self._families
         }

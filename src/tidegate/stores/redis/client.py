@@ -31,7 +31,7 @@ from tidegate.stores.redis.layout import Layout
 from tidegate.stores.redis.script import arguments, call, pack, with_source
 from tidegate.stores.redis.server import Server
 from tidegate.stores.remote import RemoteStore
-from tidegate.stores.swap import Held, Reply, Swap, swap_calls
+from tidegate.stores.swap import Reply, Swap, Versioned, swap_calls
 
 _MOST_DETOURS: Final = 8
 _WRITE_ALL: Final = "for _, key in ipairs(KEYS) do redis.call('SET', key, '', 'PX', 60000) end"
@@ -163,7 +163,7 @@ class Client:
         action = b"read" if swap.records is None and not token else b"swap"
         now = self._known.clock.now() if self._given_clock else 0
         reply = await self.send(io, names[0], call(names, action, now, rest))
-        held: list[Held] = [(record, None) for record in (reply[1] and swap.records) or reply[2:]]
+        held: list[Versioned] = [(each, None) for each in (reply[1] and swap.records) or reply[2:]]
         return Reply(bool(reply[1]), held, reply[0], token if holds and not reply[1] else None)
 
     async def _has_keys_together(self, io: IO) -> bool:

@@ -78,26 +78,26 @@ def _correction(correction: Correction, now: int) -> bytes:
         figures = [_figures(meter, correction.by, False, b"", now) for meter in meters]
     elif isinstance(correction, Refund) and correction.keep and not correction.outcome.wait:
         outcome, by = correction.outcome, correction.keep - correction.cost
-        receipts = load(outcome.record, outcome.now)
-        if by < 0 and all(meter.family in receipts for meter in meters):
-            figures = [_figures(each, by, False, receipts[each.family], now) for each in meters]
+        fields = load(outcome.record, outcome.now)
+        if by < 0 and all(meter.family in fields for meter in meters):
+            figures = [_figures(each, by, False, fields[each.family], now) for each in meters]
     return b"" if correction.terms.unlimited else _joined([b"!", *figures])
 
 
-def _figures(meter: Meter, cost: int, limited: bool, receipt: bytes, now: int) -> bytes:
+def _figures(meter: Meter, cost: int, limited: bool, after_hit: bytes, now: int) -> bytes:
     """Return the arguments of the script's `change`. A refund has the field that its hit left."""
     kind, most, first, second, tag = meter.kind[-1:], meter.limit, meter.grain, 0, b""
     if isinstance(meter, TokenBucket):
         kind, cost, first = b"b", cost * meter.unit, meter.drain
         most = 0 if isinstance(meter, LeakyBucket) else meter.max_level
-        second = read_two(receipt, meter.start)[1] if receipt else 0
+        second = read_two(after_hit, meter.start)[1] if after_hit else 0
         if max(meter.max_level, abs(cost), second) >= _EXACT_BELOW:
             return b""
     elif isinstance(meter, (CalendarWindow, Cycle)):
         # Redis knows no calendars, so it is told when the present window ends.
         kind, first, second = b"f", now, meter.window_end(now)
         tag = append_one(b"", meter.tag) if isinstance(meter, Cycle) else b""
-    most, at = most if limited else _NO_LIMIT, meter.stamp(receipt) if receipt else 0
+    most, at = most if limited else _NO_LIMIT, meter.stamp(after_hit) if after_hit else 0
     numbers = _rate(cost, most, meter.period, meter.reach, first, second)
     return kind + bytes([meter.start]) + meter.label + numbers + bytes([len(tag)]) + tag + _time(at)
 

@@ -4,6 +4,8 @@ import pytest
 from aiohttp import WSServerHandshakeError, test_utils, web
 
 from tidegate import Limiter, Rule, client_ip
+from tidegate.controls.heartbeat import clashes
+from tidegate.gate import invocation_gate
 from tidegate.web.aiohttp import RateLimitMiddleware
 
 pytestmark = pytest.mark.filterwarnings("error::aiohttp.web.NotAppKeyWarning")
@@ -75,3 +77,11 @@ async def test_a_sub_app_follows_the_proxies_and_every_forwarded_line_is_read():
         reply = await client.get("/sub/", headers=lines)
         assert (await reply.text(), reply.headers["RateLimit-Remaining"]) == ("192.0.2.1", "4")
     assert Limiter("outer", "9/day").peek("192.0.2.1").remaining == 8
+
+
+@pytest.mark.parametrize("adapter", [RateLimitMiddleware, invocation_gate])
+def test_two_packages_with_one_bare_rate_are_told_so(adapter, tidegate_store):
+    for package in "shop", "blog":
+        eval("adapter('9/hour')", {"__name__": f"{package}.main", "adapter": adapter})
+    Limiter("any", "1/second").hit("so that the store is told")
+    assert ["'blog' and 'shop'" in each for each in clashes(tidegate_store)] == [True]

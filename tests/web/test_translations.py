@@ -3,6 +3,7 @@
 import inspect
 
 import fastapi
+import flask
 import flask_limiter
 import flask_limiter.util
 import pytest
@@ -15,6 +16,7 @@ from tidegate import ConfigError, Rule
 from tidegate.gate.routes import LimitOptions, RouteLimit
 from tidegate.gate.settings import Options, Settings
 from tidegate.web.asgi import RateLimitMiddleware
+from tidegate.web.flask import RateLimit
 
 
 def options_of(*functions):
@@ -102,3 +104,10 @@ def test_functions_that_only_look_wrong_are_taken(site):
         "a", inject(lambda request, plan: plan), key=lambda request, extra=1: "k", count=bool
     )
     assert site([rule]).statuses(2) == [200, 429]
+
+
+def test_flask_limiters_settings_are_left_to_it_while_it_is_in_use():
+    app = flask.Flask("shop")
+    app.config["RATELIMIT_ENABLED"] = False  # as Flask-AppBuilder sets it
+    RateLimit(app, rules="0/hour")
+    assert app.test_client().get("/").status_code == 429

@@ -12,7 +12,7 @@ from tidegate.gate.lookup import readable, refusal_in, ticket_of
 from tidegate.gate.refusals import Refusal
 from tidegate.gate.request import Request
 from tidegate.gate.rules import Rules
-from tidegate.gate.settings import Options, Settings
+from tidegate.gate.settings import Options, Settings, calling_package
 from tidegate.gate.source import Call, Source
 from tidegate.gate.ticket import Ticket
 from tidegate.runtime.io import AWAITING, BLOCKING, IO, run_now
@@ -139,7 +139,9 @@ class _Invocations(Source):
 
 def invocation_gate(rules: Rules | None = None, **options: Unpack[Options]) -> Gate:
     """Return the gate that each `Invocation` is given, from the middleware's rules and options."""
-    return Gate(_Invocations(), Settings(rules, **options))
+    settings = Settings(rules, **options)
+    settings.belong_to(calling_package())
+    return Gate(_Invocations(), settings)
 
 
 def current_request() -> Invocation:

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from functools import cache, partial
+from inspect import currentframe
+from pathlib import Path
+from traceback import walk_stack
 from typing import Any, Unpack
 
 from tidegate.controls.poller import controls_of
@@ -123,6 +127,21 @@ class Settings:
     def current(self) -> Settings:
         """Return the settings in force, which are later ones once a policy has been reloaded."""
         return self if self.live_policy is None else self.live_policy.current()
+
+
+def package_of(module: str) -> str:
+    """Return what to call the app that has a module."""
+    package = module.partition(".")[0]
+    is_script = package in ("__main__", "__mp_main__")
+    return Path(getattr(sys.modules[package], "__file__", "")).stem if is_script else package
+
+
+def calling_package() -> str:
+    """Return what to call the app of an adapter that is never shown one."""
+    callers = (
+        package_of(frame.f_globals.get("__name__", "")) for frame, _ in walk_stack(currentframe())
+    )
+    return next((each for each in callers if each != "tidegate"), "")
 
 
 @cache

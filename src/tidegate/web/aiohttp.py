@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from tidegate.errors import needs_extra
 from tidegate.gate import Gate, Options, Refusal, Rules, Settings, refusal_in
 from tidegate.gate.lookup import OwnServer, ticket_keys
+from tidegate.gate.settings import calling_package
 
 with needs_extra("aiohttp"):
     from aiohttp import Payload, web
@@ -33,7 +34,9 @@ class RateLimitMiddleware:
     __middleware_version__ = 1  # what `web.middleware` sets
 
     def __init__(self, rules: Rules | None = None, **options: Unpack[Options]) -> None:
-        self._gate = Gate(_Requests(), Settings(rules, **options))
+        settings = Settings(rules, **options)
+        settings.belong_to(calling_package())
+        self._gate = Gate(_Requests(), settings)
 
     async def __call__(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         ticket = request[_KEY] = await self._gate.aenter(request, request.get(_KEY))

@@ -6,12 +6,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 from tidegate.core.exceeded import RateLimitExceeded
 from tidegate.gate.lookup import ticket_of
+from tidegate.gate.settings import package_of
 
 _IDENTITY = "_tidegate_identity"
 _MOST_WRAPPERS = 32
@@ -64,9 +64,7 @@ def _own_routes(router: Any) -> Iterator[Any]:
 
 
 def _package_of(part: Any) -> str:
-    package = str(getattr(getattr(part, "endpoint", part), "__module__", "")).partition(".")[0]
-    if package in ("__main__", "__mp_main__"):
-        return Path(getattr(sys.modules[package], "__file__", "")).stem
+    package = package_of(str(getattr(getattr(part, "endpoint", part), "__module__", "")))
     return "" if package in ("fastapi", "starlette") else package
 
 

@@ -50,10 +50,11 @@ class Routes:
             if strays := strays_of(function):
                 replace(self._with(strays, function))
         used: Counter[str] = Counter()
+        identity = identify(app)
         for endpoint in list(app.view_functions):
             label = f"{app.name}:{endpoint}"
             labels = self._read(app, endpoint, label)
-            self.limited[endpoint] = Route(label, labels, WSGI, used, identify(app))
+            self.limited[endpoint] = Route(label, labels, WSGI, used, identity)
 
     def _read(self, app: Flask, endpoint: str, label: str) -> dict[RouteLimit, str]:
         """Give a view the limits of its class, blueprints and app. Returns all, with labels."""

@@ -7,7 +7,9 @@ from tidegate.stores.driver import Driver
 class SQLiteDriver(Driver):
     def connect(self):
         path = self.url.partition("://")[2]
-        self.db = sqlite3.connect(path, self.timeout, isolation_level=None, check_same_thread=False)
+        self.db = sqlite3.connect(
+            path, timeout=self.timeout, isolation_level=None, check_same_thread=False
+        )
         self.db.execute("CREATE TABLE IF NOT EXISTS records (key PRIMARY KEY, record, expires)")
 
     def close(self):

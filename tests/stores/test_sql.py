@@ -75,7 +75,11 @@ class Table:
 
     @contextmanager
     def transaction(self, *statements):
-        cursor = self.server.connect() if self.server else sqlite3.connect(self.path, 20).cursor()
+        cursor = (
+            self.server.connect()
+            if self.server
+            else sqlite3.connect(self.path, timeout=20).cursor()
+        )
         with closing(cursor.connection):
             for statement in statements:
                 cursor.execute(statement.format(self.name))

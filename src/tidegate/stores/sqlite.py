@@ -57,7 +57,7 @@ class SQLiteDriver(SQLDriver, ForkSafe):
     def connect(self) -> None:
         os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
         self._db = sqlite3.connect(
-            self._path, self._wait, isolation_level=None, check_same_thread=False
+            self._path, timeout=self._wait, isolation_level=None, check_same_thread=False
         )
         ForkSafe.__init__(self)
         deadline = time.monotonic() + self.timeout

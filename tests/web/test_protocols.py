@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import fastapi
@@ -13,7 +14,7 @@ from asgiref.wsgi import WsgiToAsgi
 from tests.web.sites import Call, Site, call_wsgi, environ_for, http_scope, let_tasks_run
 from tidegate import ConfigError, LoginGuard, Rule, client_ip, header
 from tidegate.web import Request, asgi, decision_for, wsgi
-from tidegate.web.apps import identify
+from tidegate.web.apps import owner_of
 
 
 def test_importing_the_middleware_loads_no_framework():
@@ -322,5 +323,10 @@ def test_an_app_with_a_bare_rate_says_which_app_it_is():
     api.include_router(router)
     api.add_middleware(asgi.RateLimitMiddleware, rules="5/hour")
     for each in api.build_middleware_stack(), flask.Flask("shop").wsgi_app, fail_to_log_in:
-        name = identify(each).partition("\0")[0]
+        name = owner_of(each).partition("\0")[0]
         assert name == ("shop" if hasattr(each, "__self__") else __name__.split(".")[0])
+
+
+def test_an_app_of_another_framework_is_known_by_the_package_that_wraps_it():
+    bottle = SimpleNamespace(routes=[SimpleNamespace(rule="/")], router=object())
+    assert owner_of(bottle) == __name__.split(".")[0]

@@ -11,7 +11,7 @@ from zlib import crc32
 
 from tidegate.core.exceeded import RateLimitExceeded
 from tidegate.gate.lookup import ticket_of
-from tidegate.gate.settings import package_of
+from tidegate.gate.settings import calling_package, package_of
 
 _IDENTITY = "_tidegate_identity"
 _MOST_WRAPPERS = 32
@@ -40,32 +40,32 @@ def identity(name: str, traits: Iterable[str]) -> str:
 
 
 def identify(app: Any) -> str:
-    """Return an app's identity, which routes that it gains later do not change."""
+    """Return the identity of a Flask or Starlette app, which later routes do not change."""
     *_, inner = None, *wrapped(app)
-    if hasattr(inner, "import_name"):  # Flask or Quart
+    if hasattr(inner, "view_functions"):  # Flask or Quart
         name, paths = inner.name, list(inner.view_functions)
-    elif isinstance(getattr(inner, "routes", None), list):
+    elif routes := list(_own_routes(inner)):
+        name, paths = routes[0][0], [path for _, path in routes]
         inner = getattr(inner, "router", inner)
-        routes = list(_own_routes(inner))
-        name = _package_of(routes[0]) if routes else ""
-        paths = [getattr(route, "path", "") for route in routes]
     else:
-        return _package_of(inner)
-    kept = getattr(inner, "__dict__", {})
-    return str(kept.setdefault(_IDENTITY, identity(name, paths[:_TELLING_ROUTES])))
+        return ""
+    return str(vars(inner).setdefault(_IDENTITY, identity(name, paths[:_TELLING_ROUTES])))
 
 
-def _own_routes(router: Any) -> Iterator[Any]:
-    for route in router.routes:
-        if hasattr(route, "original_router"):
-            yield from _own_routes(route.original_router)
-        elif _package_of(route):
-            yield route
+def owner_of(app: Any) -> str:
+    """Any other app is known by the package that wraps it, as its class is its framework's."""
+    return "" if app is None else identify(app) or calling_package()
 
 
-def _package_of(part: Any) -> str:
-    package = package_of(str(getattr(getattr(part, "endpoint", part), "__module__", "")))
-    return "" if package in ("fastapi", "starlette") else package
+def _own_routes(app: Any) -> Iterator[tuple[str, str]]:
+    """Yield the package and the path of each route that Starlette or FastAPI did not write."""
+    routes = getattr(app, "routes", None)
+    for route in routes if isinstance(routes, list) else ():
+        yield from _own_routes(getattr(route, "original_router", None))
+        if hasattr(route, "endpoint") and hasattr(route, "path_regex"):
+            package = package_of(getattr(route.endpoint, "__module__", None) or "")
+            if package not in ("", "fastapi", "starlette"):
+                yield package, route.path
 
 
 def keep_from_error_log(app: Any) -> None:

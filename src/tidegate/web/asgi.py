@@ -15,7 +15,7 @@ from tidegate.gate.settings import Options, Settings
 from tidegate.gate.source import KEY
 from tidegate.runtime.io import AWAITING, on_event_loop
 from tidegate.runtime.log import log
-from tidegate.web.apps import identify, keep_from_error_log, own_root_path
+from tidegate.web.apps import keep_from_error_log, own_root_path, owner_of
 from tidegate.web.asgi_exchange import ASGIExchange, send_refusal
 
 __all__ = ["RateLimitMiddleware"]
@@ -67,7 +67,7 @@ class RateLimitMiddleware(Layer):
         keep_from_error_log(app)
         try:
             self.settings = Settings(rules, **options)
-            self.settings.belong_to(identify(app))
+            self.settings.belong_to(owner_of(app))
         except ConfigError as error:
             # Frameworks build their middleware in the lifespan call, where a server takes an
             # exception to mean that the app has no lifespan, and starts it all the same.

@@ -11,7 +11,7 @@ from tidegate.gate.protocols import WSGI
 from tidegate.gate.rules import Rules
 from tidegate.gate.settings import Options, Settings
 from tidegate.gate.source import KEY
-from tidegate.web.apps import identify, keep_from_error_log
+from tidegate.web.apps import keep_from_error_log, owner_of
 from tidegate.web.wsgi_exchange import WSGIExchange, admit
 
 
@@ -23,7 +23,7 @@ class RateLimitMiddleware:
     ) -> None:
         self.app = app
         self.settings = Settings(rules, **options)
-        self.settings.belong_to(identify(app))
+        self.settings.belong_to(owner_of(app))
         self._gate = Gate(WSGI, self.settings)
         self._gate.warn_of_hidden_queue()
         keep_from_error_log(app)

@@ -1,16 +1,11 @@
-"""What the ASGI and WSGI middleware learn from the app that they wrap, and leave in it."""
+"""What a layer learns from the app that it serves."""
 
 from __future__ import annotations
 
-import sys
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from importlib import import_module
 from typing import Any
 from zlib import crc32
 
-from tidegate.core.exceeded import RateLimitExceeded
-from tidegate.gate.lookup import ticket_of
 from tidegate.gate.settings import calling_package, package_of
 
 _IDENTITY = "_tidegate_identity"
@@ -66,21 +61,3 @@ def _own_routes(app: Any) -> Iterator[tuple[str, str]]:
             package = package_of(getattr(route.endpoint, "__module__", None) or "")
             if package not in ("", "fastapi", "starlette"):
                 yield package, route.path
-
-
-def keep_from_error_log(app: Any) -> None:
-    """Flask or Quart would make a 500 of each RateLimitExceeded, and report it as a crash."""
-    app = getattr(app, "__self__", app)
-    if not isinstance(handlers := getattr(app, "error_handler_spec", None), defaultdict):
-        return
-    if hasattr(app, "asgi_app"):
-        handlers[None][None].setdefault(RateLimitExceeded, _leave_to_middleware)
-    else:
-        import_module("tidegate.web.flask.serving").answer_refusals(app)
-
-
-def _leave_to_middleware(error: RateLimitExceeded) -> tuple[str, int]:
-    quart = sys.modules["quart"]
-    if ticket := ticket_of(quart.request if quart.has_request_context() else quart.websocket):
-        ticket.overruling = error
-    return "", 429

@@ -15,8 +15,9 @@ from tidegate.gate.settings import Options, Settings
 from tidegate.gate.source import KEY
 from tidegate.runtime.io import AWAITING, on_event_loop
 from tidegate.runtime.log import log
-from tidegate.web.apps import keep_from_error_log, own_root_path, owner_of
+from tidegate.web.apps import own_root_path, owner_of
 from tidegate.web.asgi_exchange import ASGIExchange, send_refusal
+from tidegate.web.error_log import keep_from_error_log
 
 __all__ = ["RateLimitMiddleware"]
 

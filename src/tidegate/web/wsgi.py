@@ -11,7 +11,8 @@ from tidegate.gate.protocols import WSGI
 from tidegate.gate.rules import Rules
 from tidegate.gate.settings import Options, Settings
 from tidegate.gate.source import KEY
-from tidegate.web.apps import keep_from_error_log, owner_of
+from tidegate.web.apps import owner_of
+from tidegate.web.error_log import keep_from_error_log
 from tidegate.web.wsgi_exchange import WSGIExchange, admit
 
 

@@ -36,6 +36,8 @@ class LoginGuardBackend:
     Django signals failures but not successes, so only their caller can know how an attempt ends.
     """
 
+    guards_logins = True
+
     def authenticate(self, request: Any = None, **credentials: Any) -> Any:
         if (username := _username(credentials)) is None:
             return None

@@ -40,9 +40,8 @@ def find_limits(app: object = None) -> list[BoundRule]:
     if not apps.ready:
         return []
     site = conf.current()
-    guarded = import_string("tidegate.web.django.LoginGuardBackend")
     backends = settings.AUTHENTICATION_BACKENDS if apps.is_installed("django.contrib.auth") else ()
-    if any(issubclass(import_string(path), guarded) for path in backends):
+    if any(hasattr(import_string(path), "guards_logins") for path in backends):
         conf.login_guard()  # which is otherwise made at the first login
     urls = _read(None, checking=True) if getattr(settings, "ROOT_URLCONF", None) else {}
     routes = (route for each in urls.values() for route in each.values())

@@ -58,7 +58,7 @@ def test_a_loop_that_computes_after_a_query_is_capped(loop):
     route = computing(about(0.01), query=0.05)
     simulation = overloaded(route, 100, start=1, loop=LOOPS[loop]())
     served, p99 = simulation.run(14).served(route, 8, 14)
-    assert served > 0.55 * 100  # work moves in convoys, and the loop idles during their queries
+    assert served > 0.8 * 100
     assert p99 < 0.45
     assert simulation.refused(8, 13, priority=1) < 0.05
 
@@ -69,6 +69,14 @@ def test_the_cap_follows_capacity(size, seconds):
     simulation = overloaded(pool, 200, start=0).run(6)
     pool.size, pool.duration = size, about(seconds)
     assert_copes(simulation, pool, size / seconds, 4 * seconds, 11, 16)
+
+
+def test_higher_priorities_that_fill_a_probe_do_not_prolong_it():
+    pool = Pool(5, about(0.05))
+    simulation = Simulation(0)
+    simulation.send(pool, 200)
+    simulation.send(pool, 60, priority=1)
+    assert simulation.run(18).served(pool, 7, 18)[0] > 0.95 * 100
 
 
 def test_a_service_that_slows_twentyfold_is_not_taken_for_long_polls():
@@ -158,16 +166,20 @@ def test_a_full_loop_with_a_level_queue_loses_nothing(loop, clients):
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize(
-    ("route", "background"),
-    [(computing(about(0.01), query=0.05), 0), (QUICK, 0.01)],
-    ids=["70% busy", "a task that never rests"],
-)
-def test_a_busy_loop_that_keeps_up_is_hardly_delayed(loop, route, background):
-    simulation = Simulation(0, LOOPS[loop](background=background))
-    simulation.send(route, 70)
+@pytest.mark.parametrize("seconds", [0.005, 0.1])
+def test_a_loop_that_is_mostly_busy_holds_nobody_back(loop, seconds):
+    simulation = Simulation(0, LOOPS[loop]())
+    simulation.send(computing(about(seconds), query=0.05), 0.7 / seconds)
+    assert simulation.run(1000 * seconds).refused() == 0
+    assert max(request.delay for request in simulation.requests) == 0
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_task_that_never_rests_hardly_delays_requests(loop):
+    simulation = Simulation(0, LOOPS[loop](background=0.01))
+    simulation.send(QUICK, 70)
     assert simulation.run(10).refused() == 0
-    assert mean(request.delay for request in simulation.requests) < 0.01
+    assert mean(request.delay for request in simulation.requests) < 0.003
 
 
 HEALTHY = {

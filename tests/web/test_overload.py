@@ -153,15 +153,15 @@ def test_threads_wait_too_and_a_wait_can_run_out():
     assert taken[0] and not taken[0].decision.overloaded
 
 
-async def test_a_loops_queue_is_let_through_by_priority_while_the_cap_is_off():
+async def test_a_loops_long_queue_is_let_through_by_priority_while_the_cap_is_off():
     limiter, order = ConcurrencyLimiter("overload", "auto"), []
 
     async def compute(priority):
         async with limiter.slot("all", priority=priority):
             order.append(priority)
 
-    await asyncio.gather(*map(compute, range(5)))
-    assert (order, limiter.in_use("all"), lines) == ([0, 4, 3, 2, 1], 0, {})
+    await asyncio.gather(*map(compute, range(65)))
+    assert (order, limiter.in_use("all"), lines) == ([*range(61), 64, 63, 62, 61], 0, {})
 
 
 async def test_a_queue_that_grows_brings_on_the_cap(monkeypatch, caplog):

@@ -2,9 +2,9 @@
 """The slots of an automatic cap, for the threads and event loops of this process.
 
 A busy event loop has its queue in front of it: in unread sockets and, under uvloop, in connections
-that it has yet to accept. So now and then, those who arrive stand in line until the loop has run
-out of new ones. With a loop that keeps up, that takes microseconds. With one that does not, its
-queue moves into the line, which lets it through in portions, and where it shows like any other.
+that it has yet to accept. So now and then a gathering follows the loop's passes until it is idle.
+If that takes long, those who arrive stand in line until the loop has run out of new ones. Its queue
+then moves into the line, which lets it through in portions, and where it shows like any other.
 """
 
 from __future__ import annotations
@@ -34,12 +34,15 @@ cap_watchers: Final[list[Callable[[str, int], None]]] = []
 _POLL: Final = SECOND // 20
 _BETWEEN_GATHERINGS: Final = 0.25
 _BETWEEN_TRIALS: Final = 10
+_SPARED: Final = 60
+"""While the cap is off, nobody is held back until so many have come with no rest for the loop."""
 _PASSES: Final = 6
 """A new connection takes up to five passes of the loop to reach the app."""
 _SLOW_PASS: Final = 0.002
+_SLOW_PASSES_UNDER_CAP: Final = 2
+"""The first may be that of the portion just let through. A second is that of other work."""
 _PORTION: Final = 0.05
-_PORTION_UNDER_CAP: Final = 0.005
-"""The seconds of traffic that are let through between two gatherings."""
+"""The seconds of traffic that are let through between two gatherings, while the cap is off."""
 _MOST_PORTIONS: Final = 40
 _PAUSE: Final = 0.012
 
@@ -48,10 +51,12 @@ _PAUSE: Final = 0.012
 class _Gathering:
     """Ends after some passes of a loop that bring nobody, or that show it to have other work."""
 
-    def __init__(self, loop: Any, since: float, now: float) -> None:
+    def __init__(self, loop: Any, since: float, spared: int, now: float) -> None:
         self.loop = loop
         self.since = since
         """The earliest time at which those whom it brings may have been sent."""
+        self.spared = spared
+        """How many more it lets pass, before it holds any."""
         self.began = self.last_pass = now
         self.quiet = self.slow = 0
 
@@ -99,7 +104,11 @@ class AutoSlots:
         if not may_wait:
             self._take(slot, now)
         elif not io.blocking and (gathering := self._own_gathering()) is not None:
-            gathering.quiet, slot.start = 0, gathering.since
+            gathering.quiet = 0
+            if gathering.spared and not waiting and self._take(slot, now):
+                gathering.spared -= 1
+            else:
+                gathering.spared, slot.start = 0, gathering.since
         elif not waiting and self._take(slot, now) and not io.blocking:
             self._gather(running_loop(), now)
 
@@ -143,8 +152,9 @@ class AutoSlots:
 
     def _gather(self, loop: Any, now: float, pause: float = 0.0) -> None:
         if loop is not None and self._own_gathering() is None:
-            was_busy = now - self._last_end < _PORTION
-            self._gathering = _Gathering(loop, self._last_arrival if was_busy else now, now)
+            since = self._last_arrival if now - self._last_end < _PORTION else now
+            spared = 0 if self.cap or self._waiting() else _SPARED
+            self._gathering = _Gathering(loop, since, spared, now)
             self._next_gathering = now + _BETWEEN_GATHERINGS
             loop.call_later(pause, self._note_pass, self._gathering)
 
@@ -152,8 +162,9 @@ class AutoSlots:
         now = monotonic()
         took, gathering.last_pass = now - gathering.last_pass, now
         gathering.quiet = 0 if took > _SLOW_PASS else gathering.quiet + 1
-        gathering.slow += int(took > _SLOW_PASS)
-        if max(gathering.quiet, gathering.slow) < _PASSES:
+        gathering.slow += int(took > _SLOW_PASS and not gathering.spared)
+        most_slow = _SLOW_PASSES_UNDER_CAP if self.cap else _PASSES
+        if gathering.quiet < _PASSES and gathering.slow < most_slow:
             gathering.loop.call_soon(self._note_pass, gathering)
             return
         with guard.lock:
@@ -163,22 +174,29 @@ class AutoSlots:
             self._hand_over(2 * _PASSES * took)  # the next gathering may be as slow
 
     def _hand_over(self, least_portion: float) -> None:
-        line, now, loop = lines.get(self.line), monotonic(), running_loop()
+        """Let waiters through: on a loop in portions, as those that start together end together.
+
+        Work that awaits and then computes would block the loop all at once, and then leave it idle.
+        """
+        line, now, loop, cap = lines.get(self.line), monotonic(), running_loop(), self.cap
         if line is None:
             return
-        if self.cap is None:
-            line.state = longest = max(line.state or 0, line.order.size)
-            portion = self._onset.arrival_rate(now) * max(_PORTION, least_portion)
-            portion = max(portion, longest / _MOST_PORTIONS)
+        if loop is None:
+            portion = line.order.size
+        elif cap is not None:
+            portion = cap.portion() - line.leaving
         else:
-            portion = self.cap.throughput * max(_PORTION_UNDER_CAP, least_portion)
-        left, served = line.order.size if loop is None else max(round(portion), 1), 0
-        while served < left and (first := line.order.first()) and self._take(first.item, now):
+            line.state = longest = max(line.state or 0, line.order.size)
+            arriving = self._onset.arrival_rate(now) * max(_PORTION, least_portion)
+            portion = round(max(arriving, longest / _MOST_PORTIONS, 1))
+        served = 0
+        while served < portion and (first := line.order.first()) and self._take(first.item, now):
             line.serve(first)
             served += 1
-        if served and (self.cap is not None or line.order.size):
-            # Work that awaits and then computes would otherwise all get in, and block the loop.
-            self._gather(loop, now, _PAUSE if self.cap is None else 0.0)
+        if cap is None and line.order.size:
+            self._gather(loop, now, _PAUSE)
+        elif cap is not None and served >= min(portion, 1):
+            self._gather(loop, now, min(served * cap.spacing(), _PORTION))
 
     def _take(self, slot: AutoSlot, now: float) -> bool:
         cap = self.cap

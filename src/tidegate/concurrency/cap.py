@@ -24,7 +24,12 @@ _NEGLIGIBLE: Final = 0.004
 _SHORTEST_HORIZON: Final = 0.75
 _SHORTEST_ROUND: Final = 0.15
 _SAMPLES: Final = 20
-_ROUNDS_BETWEEN_PROBES: Final = 16
+_FEWEST_ROUNDS: Final = 3
+_MOST_ROUNDS: Final = 36
+"""Between two probes. They cost throughput, so they grow rare while they find nothing new."""
+_PORTIONS: Final = 4
+_MOVE: Final = 1.45
+"""Throughput that has changed by this factor since the last probe calls for another."""
 _CALM_ROUNDS: Final = 6
 _LONGEST_TRIAL: Final = 10
 
@@ -45,26 +50,31 @@ class Cap:
         self._drained = now + 2 * overload.excess / overload.throughput
         """Until then, the queue that has built up would spoil a probe."""
         self._last_full = self._round_began = now
-        self._arrived = self._admitted = self._ended = self._calm = self._rounds_to_probe = 0
+        self._arrived = self._admitted = self._ended = self._calm = self._rounds = 0
+        self._interval = _FEWEST_ROUNDS
         self._probe_room = self._to_time = self._being_timed = 0
         self._probed = self._is_settling = False
         self._marginal: float = inf
         """The lowest priority that was served in the last round."""
         self._lowest: float = inf
-        self._favoured_above: float = inf
-        """The same, of the last round that had no probe to crowd lower ones out."""
         self._timings: list[float] = []
         self._start_probe(overload.reached / 4)
 
     def size(self) -> int:
-        # Where little is refused, more room shows whether the rest is only chance.
-        headroom = _HEADROOM + 0.5 * min(self._calm, 2)
-        return ceil(self.throughput * self._latency * headroom)
+        return ceil(self.throughput * self._latency * _HEADROOM)
+
+    def portion(self) -> int:
+        """Return how much work may start at once on an event loop."""
+        return max(int(self._room() / _PORTIONS), 1)
+
+    def spacing(self) -> float:
+        """Return the time between two starts, if all the room were used evenly."""
+        return self._latency / self._room()
 
     def grace(self, priority: int) -> float:
         """Return how long work may wait for room, even if it has no patience of its own."""
         usual = self._latency / 2 + 2 / self.throughput
-        return 3 * usual if priority > min(self._marginal, self._favoured_above) else usual
+        return 3 * usual if priority > self._marginal else usual
 
     def note_arrival(self, waiting: int, now: float) -> None:
         if waiting:
@@ -88,19 +98,18 @@ class Cap:
         if now >= self._drained or not self.on_trial:
             while counted and now - counted[oldest := next(iter(counted))][0] > self._horizon:
                 self.free(oldest, now)
-        # Where work shares its cores, a cap that is still far too high would slow the last samples.
-        is_probing = self._to_time > 0 or (self._is_settling and self._being_timed > 0)
-        if len(counted) >= (self._probe_room if is_probing else self.size()):
+        if len(counted) >= self._room():
             self._last_full = now
             return False
         self._lowest = min(self._lowest, float(priority))
-        # Higher priorities would make up most of a probe, and their work may not be typical.
-        is_timed = self._to_time > 0 and now >= self._drained and priority <= self._marginal
+        is_timed = False
+        if self._to_time and now >= self._drained:
+            self._to_time -= 1
+            # Higher priorities come first, and may not be typical. But they may also fill the room.
+            is_timed = priority <= self._marginal or self._to_time < _SAMPLES // 2
         counted[work] = now, is_timed
         self._admitted += 1
-        if is_timed:
-            self._to_time -= 1
-            self._being_timed += 1
+        self._being_timed += int(is_timed)
         return True
 
     def free(self, work: object, now: float) -> None:
@@ -118,38 +127,42 @@ class Cap:
             elif samples == len(self._timings):
                 self._end_probe(self._timings)
 
+    def _room(self) -> int:
+        # Where work shares its cores, a cap that is still far too high would slow the last samples.
+        is_probing = self._to_time > 0 or (self._is_settling and self._being_timed > 0)
+        return self._probe_room if is_probing else self.size()
+
     def _start_probe(self, seconds: float) -> None:
         """Time some work, with room for only so many seconds of it."""
         self._probe_room = max(round(self.throughput * seconds), 1)
-        quick_samples = round(self.throughput * _SHORTEST_ROUND / 2)
-        self._to_time, self._timings = max(_SAMPLES, self._probe_room, quick_samples), []
-        self._probed = True
+        self._to_time, self._timings = max(_SAMPLES, self._probe_room), []
+        self._probed, self._last_probed = True, self.throughput
 
     def _end_probe(self, timings: list[float]) -> None:
         mean = sum(timings) / len(timings)
         error = sqrt(sum([(each - mean) ** 2 for each in timings])) / len(timings)
         found = max(mean + error / 2, _NEGLIGIBLE)  # too low a figure does more harm
-        self._rounds_to_probe = _ROUNDS_BETWEEN_PROBES
+        is_alike = abs(found - self._latency) < max(3 * error, min(found, self._latency) / 2)
+        before, self._interval = self._interval, _FEWEST_ROUNDS
         if self.on_trial:  # which had ample room, and so may have queued
             self.on_trial, self._latency = False, found
             self._start_probe(found * _PROBE_SHARE / 2)
-        elif abs(found - self._latency) < max(3 * error, min(found, self._latency) / 2):
-            self._latency += (found - self._latency) / 3
-        elif found < self._latency:
+        elif self._probe_room > max(0.9 * self.throughput * found, 1):  # it may still have queued
             self._latency = found
-            if self._probe_room > 0.9 * self.throughput * found:  # it may still have queued
-                self._start_probe(found * _PROBE_SHARE)
+            self._start_probe(found * _PROBE_SHARE)
+        elif is_alike and not self._is_settling:
+            self._latency += (found - self._latency) / 3
+            self._interval = min(4 * before, _MOST_ROUNDS)
         else:
             self.throughput = min(self.throughput, self.size() / found)
             self._latency = found
-            self._rounds_to_probe //= 4
-        self._is_settling = self._to_time > 0
+        self._is_settling, self._rounds = self._to_time > 0, 0
         self._horizon = max(_SHORTEST_HORIZON, 5 * self._latency, self._horizon / 2)
 
     def _end_round(self, seconds: float) -> None:
-        self._marginal, self._lowest = self._lowest, inf
-        if not self._probed:
-            self._favoured_above = self._marginal
+        # A probe crowds lower priorities out.
+        self._marginal = min(self._lowest, self._marginal if self._probed else inf)
+        self._lowest = inf
         if self._admitted > 0.95 * self._arrived:
             self._calm += 1
         elif not self._probed:
@@ -160,8 +173,8 @@ class Cap:
             self.throughput *= change
         elif not (self._probed or self._calm):  # only then does the round show what can be done
             self.throughput *= (2 + change) / 3
-            if change < 0.6:
-                self._rounds_to_probe = 0
-        self._rounds_to_probe -= 1
-        if self._rounds_to_probe <= 0 and not (self._calm or self._being_timed or self._to_time):
+        self._rounds += 1
+        has_moved = not 1 / _MOVE < self.throughput / self._last_probed < _MOVE
+        is_due = has_moved or self._rounds >= self._interval
+        if is_due and not (self._calm or self._being_timed or self._to_time):
             self._start_probe(self._latency * _PROBE_SHARE)

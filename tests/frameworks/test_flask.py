@@ -1,8 +1,6 @@
 import dataclasses
 import functools
 import itertools
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -289,25 +287,3 @@ def test_a_view_may_put_a_dict_in_place_of_its_headers(app, client):
     reply = client.get()
     assert (reply.status_code, reply.headers["RateLimit-Remaining"]) == (401, "1")
     assert reply.headers["WWW-Authenticate"] == "Basic"
-
-
-GUARDS = """
-from flask import Flask
-from tidegate import Limiter, LoginGuard
-from tidegate.web.flask import RateLimit
-
-limits = [LoginGuard("early"), LoginGuard("own", store="memory://"), Limiter("mail", "1/s")]
-app = Flask("shop")
-app.config["TIDEGATE_STORE"] = "redis://cache.invalid"
-RateLimit(app)
-print(*[each.store.location.partition(":")[0] for each in (*limits, LoginGuard("late"))])
-"""
-
-
-@pytest.mark.parametrize(
-    ("variable", "stores"),
-    [("", "redis memory local redis"), ("memory://", "memory memory memory memory")],
-)
-def test_the_store_in_the_config_takes_the_guards_that_have_no_other(monkeypatch, variable, stores):
-    monkeypatch.setenv("TIDEGATE_STORE", variable)
-    assert subprocess.check_output([sys.executable, "-c", GUARDS], text=True).strip() == stores

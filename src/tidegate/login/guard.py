@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
 from functools import partial
@@ -17,10 +16,9 @@ from tidegate.addresses.parsing import (
 from tidegate.algorithms.corrections import forget_usage
 from tidegate.algorithms.operations import Edit
 from tidegate.algorithms.record import Key
-from tidegate.core.outline import BY_FUNCTION, Outline, live_limits, publish
+from tidegate.core.outline import BY_FUNCTION, Outline, publish
 from tidegate.core.plans import LOGIN, Plan, check_name
 from tidegate.errors import ConfigError
-from tidegate.failover.default_store import default_store, shared_store
 from tidegate.failover.policy import exact_failover
 from tidegate.login import guesses
 from tidegate.login.attempt import Attempt
@@ -31,9 +29,6 @@ from tidegate.login.tallies import Layer
 from tidegate.rates.parsing import Duration, Rate, parse_blocks, parse_duration, parse_rates
 from tidegate.runtime.io import AWAITING, BLOCKING, IO, run_now
 from tidegate.stores.base import Store
-
-_app_stores: list[Store] = []
-"""The one that `follow_app` was given, if any."""
 
 
 class LoginGuard:
@@ -148,8 +143,6 @@ class LoginGuard:
     def _open(self, store: str | Store | None, on_outage: str) -> None:
         self._opened_with = store, on_outage
         self._failover = failover = exact_failover("LoginGuard", store, on_outage)
-        if store is None and _app_stores and _is_default_unchosen():
-            failover.store = _app_stores[0]
         self._keys = LoginKeys(self.name, failover, self.normalize, self.ipv6_prefix)
         pair, account, address = (
             Layer([(rate.limit, rate.meter.period) for rate in self.rates.get(layer, ())])
@@ -210,23 +203,6 @@ class LoginGuard:
         who = (await self._identities(io, username, address))[0]
         change = partial(guesses.block, who, None if address is None else who, length)
         await self._failover.command(io, Edit(who.user, change), "block")
-
-
-def follow_app(store: Store) -> None:
-    """Put the guards that name no store, old and new, on the network store that an app names.
-
-    Left behind, they would allow their guesses once on each host. The first such app decides.
-    """
-    if store.remote and store.exact and not _app_stores and _is_default_unchosen():
-        _app_stores.append(store)
-        for guard in list(live_limits):
-            if isinstance(guard, LoginGuard):
-                guard._open(*guard._opened_with)
-
-
-def _is_default_unchosen() -> bool:
-    """The environment or a test's fixture may have chosen one."""
-    return not os.environ.get("TIDEGATE_STORE") and default_store() is shared_store("local://")
 
 
 def _parse_layer(option: str, text: str) -> tuple[Rate, ...]:

@@ -22,7 +22,6 @@ from tidegate.gate.routes import RouteLimit, unlisted_route
 from tidegate.gate.settings import Options, Settings
 from tidegate.gate.source import KEY
 from tidegate.gate.ticket import Ticket
-from tidegate.login.guard import follow_app
 from tidegate.runtime.forks import ForkSafe
 from tidegate.runtime.io import BLOCKING, run_now
 from tidegate.web.apps import identify
@@ -64,7 +63,6 @@ class AppLimits:
             )
         if options or configured:
             self.settings = Settings(**options | configured)
-            follow_app(self.settings.limits.failover.store)
             self._gate = Gate(WSGI, self.settings)
             self._gate.warn_of_hidden_queue()
             # Setup may be over, so this goes straight into the table.

@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Final, final
+from typing import Any, Final, final
 
 from tidegate.algorithms.admission import Claim, Terms
 from tidegate.errors import ConfigError
@@ -83,16 +83,16 @@ class Plans:
     def __init__(
         self,
         name: str,
-        rate: str | None,
-        algorithm: str,
+        rate: object,
+        algorithm: Any,
         failover: Failover,
         blocks: tuple[int, ...],
         shadow: bool,
     ) -> None:
-        self.algorithm = algorithm
+        rates = parse_rates("unlimited" if rate is None else rate, algorithm)
+        self.algorithm: str = algorithm
         self._by_rate: Cache[str, Plan] = Cache(_MOST_PLANS)
         self._overridden: Cache[tuple[Plan, str, bool], Plan] = Cache(_MOST_PLANS)
-        rates = parse_rates("unlimited" if rate is None else rate, algorithm)
         self.own = Plan(name, rates, failover, blocks, shadow)
         self.usual = None if rate is None else self.own
         """The plan of a hit that brings no rate. Without one, `own` only holds the settings."""

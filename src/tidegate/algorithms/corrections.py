@@ -13,6 +13,7 @@ from tidegate.algorithms.meter import MAX_COUNT, Meter
 from tidegate.algorithms.migrate import count_on, fields_for, has_moved, keeper_of, note_emptied
 from tidegate.algorithms.record import (
     DELIVERIES,
+    LIGHT,
     LIMITED,
     RECEIPTS,
     RESET,
@@ -48,7 +49,6 @@ _RUN: Final = Struct("<QQQQ")
 """When a run's last receipt ends, its first and last groups, and a bit for each used number of the
 last. The groups before that are used up."""
 _USED_UP: Final = 2**GROUP - 1
-_LIGHT: Final = 1
 
 
 @final
@@ -217,7 +217,7 @@ def forget_usage(fields: Fields, now: int) -> None:
     if ends:
         until, earlier = read_mark(fields, RESET)
         body = append_two(b"", now, crc32(earlier))  # so that two resets at one time differ
-        fields[RESET] = mark(RESET, max(until, ends), _LIGHT, body)
+        fields[RESET] = mark(RESET, max(until, ends), LIGHT, body)
 
 
 def _reset_at(fields: Fields) -> int:
@@ -245,4 +245,4 @@ def note_delivery(deliveries: bytes, sender: bytes, stamp: int, now: int, lasts:
     body = append_one(remove(body, sender), stamp) + sender
     if len(body) > SENDERS_KEPT * ENTRY_SIZE and read_one(body, 0) < now - SENDERS_KEPT_FOR:
         body = body[ENTRY_SIZE:]
-    return mark(DELIVERIES, max(now + lasts, expiry(deliveries)), _LIGHT, body)
+    return mark(DELIVERIES, max(now + lasts, expiry(deliveries)), LIGHT, body)

@@ -10,6 +10,7 @@ from tidegate.algorithms.cycles import Cycle
 from tidegate.algorithms.log import Log, SlidingLog
 from tidegate.algorithms.meter import MAX_COUNT, MAX_SPAN, Charges, Meter, Unlimited
 from tidegate.algorithms.record import (
+    LIGHT,
     LIMITED,
     MARK,
     QUEUE,
@@ -30,7 +31,6 @@ _CLOCK: Final = MARK + b"clock"
 _EMPTIED: Final = MARK + b"emptied"
 _MOVED: Final = MARK + b"moved"
 _OVER: Final = MARK + b"over"
-_LIGHT: Final = 1
 
 
 def fields_for(
@@ -106,7 +106,7 @@ def note_emptied(plan: tuple[Meter, ...], fields: Fields) -> None:
     left = [(writer.period, expiry(f)) for f in fields.values() if (writer := meter_of(f))]
     if left and max(left)[0] < emptied:
         until = max([end for _, end in left])
-        fields[_EMPTIED] = mark(_EMPTIED, until, _LIGHT, emptied.to_bytes(8))
+        fields[_EMPTIED] = mark(_EMPTIED, until, LIGHT, emptied.to_bytes(8))
 
 
 def queue_mark(now: int, until: int) -> bytes:
@@ -137,7 +137,7 @@ def _note_moves(found: Fields, fields: Fields) -> None:
     old, new = _window_ends(found), _window_ends(fields)
     if moves := [(old[period], end) for period, end in new.items() if old.get(period, end) != end]:
         body = b"".join([append_two(b"", before, after) for before, after in moves])
-        fields[_MOVED] = mark(_MOVED, max([after for _, after in moves]), _LIGHT, body)
+        fields[_MOVED] = mark(_MOVED, max([after for _, after in moves]), LIGHT, body)
 
 
 def _window_ends(fields: Fields) -> dict[int, int]:
@@ -191,7 +191,7 @@ def _overflow(meter: Meter, fields: Fields, at: int, total: int, most: int, fast
     fields[meter.family] = meter.adjust(b"", at, most)
     until = at + min(-(-total * meter.period // max(fastest, 1)), MAX_SPAN)
     fields[family] = mark(
-        family, until, _LIGHT, append_two(b"", total - most, fastest) + meter.label
+        family, until, LIGHT, append_two(b"", total - most, fastest) + meter.label
     )
 
 
@@ -237,7 +237,7 @@ def _follow_clock(meters: tuple[Meter, ...], fields: Fields, record: bytes, now:
                     forward, latest = True, max(latest, now + 2 * meter.period)
     if latest:
         body = append_one(b"", 0 if until or forward else back)
-        fields[_CLOCK] = mark(_CLOCK, min(max(until, latest), now + MAX_SPAN), _LIGHT, body)
+        fields[_CLOCK] = mark(_CLOCK, min(max(until, latest), now + MAX_SPAN), LIGHT, body)
 
 
 def _moved(meter: Meter, field: bytes, to: int) -> bytes:

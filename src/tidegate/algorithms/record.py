@@ -45,8 +45,9 @@ RESET: Final = MARK + b"reset"
 PAGE: Final = MARK + b"page"
 """Holds what operators have ordered, such as denials and overrides."""
 
-# Weights order what a full store forgets. Partly used allowances lie between these two.
+# Weights order what a full store forgets. Partly used allowances lie from LIGHT to LIMITED.
 EXPIRED: Final = 0
+LIGHT: Final = 1
 LIMITED: Final = 30
 BLOCKED: Final = 31
 """A block weighs one more for each fourfold of the seconds that it has left."""

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from tidegate.algorithms import leases
 from tidegate.algorithms.merging import impose
 from tidegate.algorithms.operations import Fetched, Operation, Records
-from tidegate.algorithms.record import MARK, Fields, Key, dump, expiry, load, mark, read_mark
+from tidegate.algorithms.record import LIGHT, MARK, Fields, Key, dump, expiry, load, mark, read_mark
 from tidegate.errors import ConfigError, StoreError
 from tidegate.failover.default_store import stand_ins
 from tidegate.runtime.clock import SECOND
@@ -142,7 +142,9 @@ class _OnHost(Operation[T]):
         # The host sweeps by its own clock, which may be ahead of the store's.
         ahead = max((host_time - now + SECOND // 2) // SECOND, 0) * SECOND
         for key, count in counts.items():
-            note = mark(_OUTDATED_BY, expiry(count) + ahead, 1, append_one(b"", outdated_by[key]))
+            note = mark(
+                _OUTDATED_BY, expiry(count) + ahead, LIGHT, append_one(b"", outdated_by[key])
+            )
             after = count and dump({**load(count, now), _OUTDATED_BY: note})
             if after != before[key]:
                 records.write(*self._moved[key], before[key], after)

@@ -84,9 +84,9 @@ def _keep(part: Decision) -> Edit[None]:
     """Return the change that counts `part` among the settled charges."""
     charge = Charge(part.plan, part.key, part.cost)
 
-    def change(slots: Fields, now: int) -> None:
-        settled = charge.rewrite(read_mark(slots, _SETTLED)[1], now) or b""
-        slots[_SETTLED] = mark(_SETTLED, expiry(settled), LIMITED // 2, settled)
+    def change(fields: Fields, now: int) -> None:
+        settled = charge.rewrite(read_mark(fields, _SETTLED)[1], now) or b""
+        fields[_SETTLED] = mark(_SETTLED, expiry(settled), LIMITED // 2, settled)
 
     return Edit((part.name, part.key), change)
 
@@ -95,18 +95,18 @@ def _may_start_block(part: Decision) -> bool:
     record, now = part.outcome.record, part.outcome.now
     if not part.flags & (REFUSED | SHADOWED) or part.flags & (UNAVAILABLE | BUSY):
         return False
-    slots = load(record, now)
-    return BLOCK not in slots and _settled_refuse(part, slots, now)
+    fields = load(record, now)
+    return BLOCK not in fields and _settled_refuse(part, fields, now)
 
 
 def _blocking(part: Decision, blocks: tuple[int, ...]) -> Edit[Decision]:
     """Return the change that blocks a refused key, and gives the refusal as it then stands."""
 
-    def change(slots: Fields, now: int) -> Decision:
-        if BLOCK not in slots and _settled_refuse(part, slots, now):
-            start_block(slots, now, blocks)
-        wait = max(part.outcome.wait, read_mark(slots, BLOCK)[0] - now)
-        record = dump(slots)
+    def change(fields: Fields, now: int) -> Decision:
+        if BLOCK not in fields and _settled_refuse(part, fields, now):
+            start_block(fields, now, blocks)
+        wait = max(part.outcome.wait, read_mark(fields, BLOCK)[0] - now)
+        record = dump(fields)
         return Decision(part.claim, Outcome(wait, record, now, record), part.flags)
 
     return Edit((part.name, part.key), change)
@@ -117,5 +117,5 @@ def _refunded(part: Decision) -> Decision:
     return Decision(part.claim, part.outcome.uncharged(), part.flags | UNCHARGED)
 
 
-def _settled_refuse(part: Decision, slots: Fields, now: int) -> bool:
-    return weigh(part.plan, read_mark(slots, _SETTLED)[1], now, part.cost, 0, ()).wait > 0
+def _settled_refuse(part: Decision, fields: Fields, now: int) -> bool:
+    return weigh(part.plan, read_mark(fields, _SETTLED)[1], now, part.cost, 0, ()).wait > 0

@@ -17,7 +17,8 @@ from tidegate.errors import (
 )
 from tidegate.runtime.forks import ForkSafe
 from tidegate.runtime.io import IO
-from tidegate.stores.events import StoreEvent, listeners, log, publish
+from tidegate.runtime.log import log
+from tidegate.stores.events import StoreEvent, listeners, publish
 
 T = TypeVar("T")
 Exchange = Callable[[IO, Operation[Any]], Awaitable[Any]]

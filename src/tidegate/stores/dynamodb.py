@@ -15,9 +15,9 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, ConnectionClosedError
 
 from tidegate.errors import ConfigError, NotAppliedError, OneKeyError, StoreBusyError, StoreError
+from tidegate.runtime.log import log
 from tidegate.stores.base import url_options
 from tidegate.stores.driver import Driver
-from tidegate.stores.events import log
 from tidegate.stores.remote import RemoteStore, connect_timeout
 
 _TABLE = {

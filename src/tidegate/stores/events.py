@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from tidegate.runtime.log import log
 
-__all__ = ["Listener", "StoreEvent", "listeners", "log", "observe_stores", "publish"]
+__all__ = ["Listener", "StoreEvent", "listeners", "observe_stores", "publish"]
 
 
 class StoreEvent(NamedTuple):

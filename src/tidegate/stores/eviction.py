@@ -15,7 +15,7 @@ from typing import Any, Final
 from tidegate.algorithms.operations import Records
 from tidegate.algorithms.record import EXPIRED, KEPT, expiry, weight
 from tidegate.errors import ConfigError, NewerFormatError
-from tidegate.stores.events import log
+from tidegate.runtime.log import log
 
 RANKS: Final = KEPT + 1
 _DEFAULT_MAX_KEYS: Final = 1_000_000

@@ -12,10 +12,10 @@ from tidegate.algorithms.record import expiry
 from tidegate.errors import StoreError
 from tidegate.runtime.background import in_thread
 from tidegate.runtime.forks import ForkSafe
+from tidegate.runtime.log import log
 from tidegate.stores.cloudflare.base import understanding
 from tidegate.stores.cloudflare.shares import SharedCount
 from tidegate.stores.cloudflare.worker_link import WorkerLink
-from tidegate.stores.events import log
 
 _WRITES_A_TRIP = 48
 _TRIPS_AT_ONCE = 4

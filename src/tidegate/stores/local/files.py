@@ -7,7 +7,6 @@ exception. So a file is verified before it is mapped, and its space is written b
 from __future__ import annotations
 
 import fcntl
-import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -20,8 +19,8 @@ import lmdb
 
 from tidegate.errors import StoreError
 from tidegate.runtime.forks import ForkSafe
+from tidegate.runtime.log import INFO, WARNING, log
 from tidegate.stores.breaker import Breaker
-from tidegate.stores.events import log
 from tidegate.stores.local import integrity
 from tidegate.stores.local.directory import DATA_FILE, OWNER_FILE, Place, claim_directory
 from tidegate.stores.local.lock import FileLock, FilesChangedError
@@ -142,9 +141,9 @@ class LocalFiles(ForkSafe):
             with suppress(OSError):
                 note = integrity.seal_of(path) + os.fsencode(self.place.app)
                 os.ftruncate(self._owner, os.pwrite(self._owner, note, 0))
-        self._news.append((logging.INFO, "holds this host's rate limit counts"))
+        self._news.append((INFO, "holds this host's rate limit counts"))
         if self._loss:
-            self._news.append((logging.WARNING, f"{self._loss}, so its counts start again"))
+            self._news.append((WARNING, f"{self._loss}, so its counts start again"))
         self._loss, lock.has_news = "", True
 
     def _open_file(self, path: str, create: bool) -> int:

@@ -11,8 +11,8 @@ from urllib.parse import quote, unquote
 from tidegate.errors import ConfigError
 from tidegate.runtime.background import HAS_THREADS
 from tidegate.runtime.clock import Clock
+from tidegate.runtime.log import log
 from tidegate.stores.base import url_options
-from tidegate.stores.events import log
 from tidegate.stores.host import HostStore
 from tidegate.stores.local.directory import Place, default_place, in_base
 

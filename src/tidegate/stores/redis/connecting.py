@@ -16,8 +16,8 @@ from redis import CredentialProvider, ResponseError
 from tidegate.errors import NotAppliedError, StoreError
 from tidegate.runtime.background import in_thread
 from tidegate.runtime.io import AWAITING, BLOCKING, IO, run_now
+from tidegate.runtime.log import log
 from tidegate.stores.breaker import Breaker
-from tidegate.stores.events import log
 from tidegate.stores.redis.urls import Deployment
 from tidegate.stores.remote import RemoteStore, connect_timeout
 from tidegate.stores.urls import Address, describe

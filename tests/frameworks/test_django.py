@@ -59,6 +59,13 @@ def test_an_async_view_stays_one(cleanup, is_async):
 
 
 @both_servers
+def test_a_views_automatic_cap_is_said_to_be_blind_under_wsgi(cleanup, is_async, caplog):
+    view = limit(concurrency="auto", name="search")(index)
+    assert django_client([path("", view)], cleanup, is_async).statuses(2) == [200, 200]
+    assert caplog.text.count("'search' has concurrency='auto'") == (not is_async)
+
+
+@both_servers
 def test_class_based_views(cleanup, is_async):
     class Sync(View):
         def get(self, request):

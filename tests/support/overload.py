@@ -319,7 +319,8 @@ def computing(duration, query=0):
             simulation.after(seconds, done)
 
         if query:
-            simulation.after(query, lambda: simulation.soon(compute))
+            # A timer or a socket completes a future in one pass, and its task runs in the next.
+            simulation.after(query, lambda: simulation.soon(simulation.soon, compute))
         else:
             compute()
 

@@ -18,6 +18,7 @@ from tidegate.integrations.grpc import AsyncRateLimitInterceptor, RateLimitInter
 from tidegate.testing import fresh_store
 from tidegate.web import asgi, wsgi
 from tidegate.web.fastapi import limit
+from tidegate.web.flask import limit as flask_limit
 
 
 @pytest.fixture(autouse=True)
@@ -207,6 +208,13 @@ def test_a_wsgi_server_is_said_at_start_up_to_hide_its_queue(caplog):
     app.test_client().get("/").close()
     assert caplog.text.count("keeps requests waiting") == 1
     assert ConcurrencyLimiter("overload", "auto").in_use("all") == 0
+
+
+def test_so_is_that_of_a_flask_routes_own_limit(caplog):
+    flask_limit("9/hour")
+    assert not caplog.text
+    flask_limit(concurrency="auto", name="search")
+    assert "'search' has concurrency='auto', but a WSGI server" in caplog.text
 
 
 def test_so_is_a_sync_grpc_server_and_no_async_one(caplog):

@@ -164,7 +164,7 @@ class AutoSlots:
         gathering.quiet = 0 if took > _SLOW_PASS else gathering.quiet + 1
         gathering.slow += int(took > _SLOW_PASS and not gathering.spared)
         most_slow = _SLOW_PASSES_UNDER_CAP if self.cap else _PASSES
-        if gathering.quiet < _PASSES and gathering.slow < most_slow:
+        if gathering is self._gathering and gathering.quiet < _PASSES and gathering.slow < most_slow:
             gathering.loop.call_soon(self._note_pass, gathering)
             return
         with guard.lock:
@@ -296,7 +296,7 @@ def auto_slots(name: str) -> AutoSlots:
     return _by_name.get(name) or _by_name.put(name, AutoSlots(name))
 
 
-def warn_of_hidden_queue(name: str, server: str) -> None:
+def warn_of_hidden_queue(name: str, server: str = "a WSGI server") -> None:
     gevent = sys.modules.get("gevent.monkey")
     if not (gevent and gevent.is_module_patched("socket")):
         log.warning(

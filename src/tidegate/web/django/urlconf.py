@@ -15,9 +15,12 @@ from django.urls import URLResolver, get_resolver
 from django.utils import translation
 from django.utils.module_loading import import_string
 
+from tidegate.concurrency.auto import warn_of_hidden_queue
+from tidegate.core.plans import AUTO
 from tidegate.errors import ConfigError
 from tidegate.gate.matching import BoundRule
 from tidegate.gate.routes import Route, RouteLimit, unlisted_route
+from tidegate.gate.rules import Rule
 from tidegate.runtime.cache import Cache
 from tidegate.web.django import conf, ninja
 from tidegate.web.django.source import DJANGO
@@ -44,9 +47,13 @@ def find_limits(app: object = None) -> list[BoundRule]:
     if any(hasattr(import_string(path), "guards_logins") for path in backends):
         conf.login_guard()  # which is otherwise made at the first login
     urls = _read(None, checking=True) if getattr(settings, "ROOT_URLCONF", None) else {}
-    routes = (route for each in urls.values() for route in each.values())
+    return [*site.limits.all, *map(site.bind, _rules_in(urls))]
+
+
+def _rules_in(urls: dict[Chain, Routes]) -> list[Rule]:
+    routes = [route for each in urls.values() for route in each.values()]
     rules = {(of, rule.name): rule for route in routes for of, rule in route.rules.items()}
-    return [*site.limits.all, *map(site.bind, rules.values())]
+    return list(rules.values())
 
 
 def route_for(request: Any, view: object) -> Route:
@@ -59,8 +66,12 @@ def route_for(request: Any, view: object) -> Route:
     place = (urlconf, *match.tried[-1])
     routes = _routes.get(place)
     if routes is None:
-        for chain, found in _read(urlconf).items():
+        urls = _read(urlconf)
+        for chain, found in urls.items():
             _routes.put((urlconf, *chain), found)
+        if "wsgi.version" in request.META:  # only a request shows which kind of server this is
+            for name in {rule.name for rule in _rules_in(urls) if rule.concurrency == AUTO}:
+                warn_of_hidden_queue(name)
         unlisted = {"": unlisted_route(_label(place[1:]), DJANGO)}
         routes = _routes.get(place) or _routes.put(place, unlisted)
     return routes[request.method if len(routes) > 1 and request.method in routes else ""]

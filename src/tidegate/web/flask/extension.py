@@ -14,6 +14,8 @@ from typing import Any, TypeVar, Unpack
 import flask
 from flask import Blueprint, Flask
 
+from tidegate.concurrency.auto import warn_of_hidden_queue
+from tidegate.core.plans import AUTO
 from tidegate.errors import ConfigError
 from tidegate.gate.matching import BoundRule
 from tidegate.gate.routes import LimitOptions, RateOption, RouteLimit
@@ -59,6 +61,8 @@ class RateLimit:
 def limit(rate: RateOption = None, **options: Unpack[LimitOptions]) -> Callable[[T], T]:
     """Limit a view, a view class or its method, or each route of a blueprint or an app."""
     declared = RouteLimit(rate, **options)
+    if declared.rule.concurrency == AUTO and not flask.has_request_context():
+        warn_of_hidden_queue(declared.rule.name)
     extend_flask()
     if "quart" in sys.modules:
         sys.modules["quart"].appcontext_pushed.connect(stop_quart)

@@ -3,10 +3,11 @@
 import asyncio
 import os
 import random
+import threading
 import time
 
 import anyio
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 
 from tidegate import Rule
 from tidegate.web.asgi import RateLimitMiddleware
@@ -41,6 +42,17 @@ def make():
     @app.get("/threads")
     def block():
         time.sleep(BLOCKING_CALL)  # on one of anyio's 40 threads
+
+    connections = threading.Semaphore(10)
+
+    def session():
+        with connections:
+            yield
+
+    # Without max_concurrency, FastAPI's threads all come to wait for a connection, for ever.
+    @app.get("/sessions", dependencies=[Depends(session, max_concurrency=10)])
+    def sync_query():
+        time.sleep(QUERY)
 
     @app.get("/loop")
     async def compute():

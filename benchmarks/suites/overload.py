@@ -78,6 +78,10 @@ CASES = {
         [Phase(3, 100, "/threads"), Phase(20, 600, "/threads")],
         [Span("Sync routes, from 10 s at 3x", 13, 23, 200, 0.2)],
     ),
+    "sessions": Case(
+        [Phase(3, 100, "/sessions"), Phase(17, 600, "/sessions")],
+        [Span("Sync routes over a sync pool, from 7 s at 3x", 10, 20, 200, 0.05)],
+    ),
     "healthy": Case(
         [
             Phase(4, 100, "/wait/{}", (0.02, 1.5)),
@@ -95,7 +99,9 @@ CASES = {
         computes=True,
     ),
     "loop": computing("CPU-bound asyncio loop", "/loop", 0.005),
-    "connections": computing("The same, with no keep-alive", "/loop", 0.005, keep_alive=False),
+    "connections": computing(
+        "CPU-bound asyncio loop, with no keep-alive", "/loop", 0.005, keep_alive=False
+    ),
     "render": computing("CPU-bound asyncio loop, after a query", "/render", 0.055),
     "uvloop": computing("CPU-bound uvloop", "/loop", 0.005, loop="uvloop"),
     "uvloop-connections": computing(

@@ -31,6 +31,10 @@ from tidegate.runtime.log import log
 cap_watchers: Final[list[Callable[[str, int], None]]] = []
 """Each hears of a limit's name, and by how much its cap has moved. One that is off counts as 0."""
 
+# Compiled code is slow to enter a `with`, and to look these up.
+_lock: Final = guard.lock.acquire
+_unlock: Final = guard.lock.release
+
 _POLL: Final = SECOND // 20
 _BETWEEN_GATHERINGS: Final = 0.25
 _BETWEEN_TRIALS: Final = 10
@@ -79,7 +83,7 @@ class AutoSlots:
 
     def enter(self, slot: AutoSlot, io: IO) -> bool:
         """Give the slot room or refuse it. Returns True if it has to stand in line instead."""
-        guard.lock.acquire()  # compiled code is slow to enter a `with`
+        _lock()
         try:
             now = slot.start = monotonic()
             waiting = self._waiting()
@@ -92,7 +96,7 @@ class AutoSlots:
             self._last_arrival = now
             return may_wait and not slot.is_held
         finally:
-            guard.lock.release()
+            _unlock()
 
     def _weigh(self, slot: AutoSlot, io: IO, may_wait: bool, now: float) -> None:
         if io.blocking or not may_wait:
@@ -113,7 +117,7 @@ class AutoSlots:
             self._gather(running_loop(), now)
 
     def release(self, slot: AutoSlot) -> None:
-        guard.lock.acquire()
+        _lock()
         try:
             if slot.is_held:
                 now = self._last_end = monotonic()
@@ -127,7 +131,7 @@ class AutoSlots:
                     if gathering is None or slot.start < gathering.began:
                         self._hand_over(0.0)
         finally:
-            guard.lock.release()
+            _unlock()
 
     def stir(self) -> None:
         """Let waiters through, unless a gathering is about to."""
@@ -164,7 +168,11 @@ class AutoSlots:
         gathering.quiet = 0 if took > _SLOW_PASS else gathering.quiet + 1
         gathering.slow += int(took > _SLOW_PASS and not gathering.spared)
         most_slow = _SLOW_PASSES_UNDER_CAP if self.cap else _PASSES
-        if gathering is self._gathering and gathering.quiet < _PASSES and gathering.slow < most_slow:
+        if (
+            gathering is self._gathering
+            and gathering.quiet < _PASSES
+            and gathering.slow < most_slow
+        ):
             gathering.loop.call_soon(self._note_pass, gathering)
             return
         with guard.lock:

@@ -27,7 +27,7 @@ _SAMPLES: Final = 20
 _FEWEST_ROUNDS: Final = 3
 _MOST_ROUNDS: Final = 36
 """Between two probes. They cost throughput, so they grow rare while they find nothing new."""
-_PORTIONS: Final = 4
+_PORTIONS: Final = 3
 _MOVE: Final = 1.45
 """Throughput that has changed by this factor since the last probe calls for another."""
 _CALM_ROUNDS: Final = 6

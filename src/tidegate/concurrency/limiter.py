@@ -58,7 +58,7 @@ class ConcurrencyLimiter:
         self.auto = auto_slots(self._name) if limit == AUTO else None
         store = "memory://" if self.auto else store
         self._failover = exact_failover("ConcurrencyLimiter", store, on_outage)
-        self._plan = self._plan_for(MAX_SLOTS if limit == "auto" else limit)
+        self.plan = self._plan_for(MAX_SLOTS if limit == "auto" else limit)
         publish(self, Outline(name, CONCURRENCY, slots=limit, shadow=shadow))
 
     @property
@@ -67,7 +67,7 @@ class ConcurrencyLimiter:
 
     @property
     def limit(self) -> int:
-        return self.auto.limit() if self.auto else self._plan.capacity
+        return self.auto.limit() if self.auto else self.plan.capacity
 
     @property
     def store(self) -> Store:
@@ -93,11 +93,11 @@ class ConcurrencyLimiter:
     def slot_for(self, key: str, limit: int | None, patience: int, caller: Caller) -> Slot:
         """For the layers that are built on a limiter."""
         if self.auto is None:
-            plan = self._plan if limit is None else self._plan_for(limit)
+            plan = self.plan if limit is None else self._plan_for(limit)
             return LeasedSlot(plan, key, patience, caller, self._lease)
         if limit is not None:
             raise ConfigError(f"{self._name!r} finds its own cap, so leave limit= out")
-        return AutoSlot(self._plan, key, patience, caller, self.auto)
+        return AutoSlot(self.plan, key, patience, caller, self.auto)
 
     def acquire(self, key: str, **options: Unpack[SlotOptions]) -> Slot:
         """Take a slot to release by hand, with the options of `slot`. It is falsy if refused."""

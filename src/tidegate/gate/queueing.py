@@ -6,6 +6,7 @@ from __future__ import annotations
 from typing import Any, Final
 
 from tidegate.algorithms.admission import Claim
+from tidegate.concurrency.auto import AutoSlot
 from tidegate.concurrency.slot import Slot
 from tidegate.core.decide import adecide, decide
 from tidegate.core.decision import Decision, join
@@ -85,9 +86,12 @@ async def take_slots(
     try:
         for cap, name, bound, key in claims:
             assert bound.slots is not None
-            patience = max(bound.max_wait - waited, 0)
-            limit = cap if callable(bound.rule.concurrency) else None
-            slot = bound.slots.slot_for(key, limit, patience, callers.get(name, _ANYONE))
+            patience, caller = max(bound.max_wait - waited, 0), callers.get(name, _ANYONE)
+            if bound.auto is None:
+                limit = cap if callable(bound.rule.concurrency) else None
+                slot = bound.slots.slot_for(key, limit, patience, caller)
+            else:
+                slot = AutoSlot(bound.slots.plan, key, patience, caller, bound.auto)
             taken.append(slot)
             taking = slot.take(io)
             took = await (unless_left(io, source, native, taking) if patience else taking)

@@ -320,22 +320,6 @@ class TestNames:
         worker.poll()
         return worker
 
-    @pytest.mark.parametrize(("minutes_together", "is_clash"), [(5, False), (12, True)])
-    def test_apps_of_one_name_are_two_once_they_outlast_a_deploy(
-        self, server, minutes_together, is_clash
-    ):
-        workers = [self.start(server, "app\0old routes")]
-        server.clock.advance(3600)
-        workers.append(self.start(server, "app\0new routes"))
-        for minute in range(14):
-            server.clock.advance(61)
-            for worker in workers[minute >= minutes_together :]:
-                worker.poll()
-            assert minute >= 9 or not heartbeat.clashes(server)
-        assert ["'app' and 'app'" in each for each in heartbeat.clashes(server)] == [
-            True
-        ] * is_clash
-
     def test_two_apps_with_one_bare_rule_are_an_error_once_in_each_log(self, server, caplog):
         workers = [self.start(server, "shop"), self.start(server, "blog")]
         for worker in workers * 3:

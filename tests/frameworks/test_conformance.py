@@ -503,19 +503,16 @@ def test_no_call_to_a_network_store_blocks_an_event_loop(limited, options):
 
 
 @pytest.mark.parametrize("layer", [layers.flask, layers.fastapi])
-@pytest.mark.parametrize(("other_path", "clashing"), [("/posts", 2), ("/cart", 0)])
-def test_two_apps_of_one_name_are_told_apart_by_their_routes(
-    layer, other_path, clashing, cleanup, tmp_path
-):
+def test_versions_of_one_app_with_other_routes_raise_no_alarm(layer, cleanup, tmp_path):
     clock, login = FakeClock(), {"/login": Route([{"rate": "99/hour"}])}
     stores = [open_store(f"local://{tmp_path}", clock=clock) for _ in range(2)]
     apps = [
         layer({path: Route(), **login}, {"rules": "99/hour", "store": store}, cleanup)
-        for path, store in zip(["/cart", other_path], stores, strict=True)
+        for path, store in zip(["/cart", "/basket"], stores, strict=True)
     ]
     for _ in range(8):
         assert [app.get("/login").status_code for app in apps] == [200, 200]
         clock.advance(120)
-    assert len(clashes(stores[0])) == clashing
+    assert not clashes(stores[0])
     for store in stores:
         store.close()

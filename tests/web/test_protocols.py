@@ -323,7 +323,7 @@ def test_an_app_with_a_bare_rate_says_which_app_it_is():
     api.include_router(router)
     api.add_middleware(asgi.RateLimitMiddleware, rules="5/hour")
     for each in api.build_middleware_stack(), flask.Flask("shop").wsgi_app, fail_to_log_in:
-        name = owner_of(each).partition("\0")[0]
+        name = owner_of(each)
         assert name == ("shop" if hasattr(each, "__self__") else __name__.split(".")[0])
 
 

@@ -1,7 +1,6 @@
 """What a worker tells its store: its limits, the handles that it logs, and reports for `top`."""
 
 import os
-from itertools import combinations
 from typing import NamedTuple
 
 from tidegate.algorithms.meter import DAY
@@ -17,10 +16,7 @@ from tidegate.stores.base import Store
 ANY_NAME = "\0"
 """Stands for the limits of a process that has too many to list."""
 APP = "app"
-"""The kind of entry whose name is an unnamed rule's, a NUL, and that of an app that has it.
-
-Another NUL and a digest of the app's routes may follow. Its facts are when a worker started.
-"""
+"""The kind of entry whose name is an unnamed rule's, a NUL, and that of an app that has it."""
 PROXIES = "proxies"
 """The kind of entry whose name is an app's `trusted_proxies`."""
 RULE = "rule"
@@ -30,7 +26,6 @@ SEAL = "seal"
 INTRODUCE_EVERY = 60 * SECOND
 INTRODUCTION_LASTS = 30 * DAY
 _CHECK_EVERY = 5 * SECOND
-_LONGEST_DEPLOY = 10 * 60 * SECOND
 _MOST_NAMES = 800  # it leaves room on their page for ANY_NAME and the seals
 
 
@@ -142,23 +137,16 @@ def _parse(fields: Fields, now: int) -> list[Published]:
 
 
 def _clashes(users: list[Published], now: int, secret: str) -> dict[str, str]:
-    apps: dict[str, list[tuple[str, int, int]]] = {}
+    apps: dict[str, set[str]] = {}
     for each in users:
         if (each.secret, each.kind) == (secret, APP) and each.seen > now - 5 * INTRODUCE_EVERY:
-            rule, app, *_ = each.name.split("\0")
-            since = int(each.facts[:20]) if each.facts.isdecimal() else each.seen
-            apps.setdefault(rule, []).append((app, since, each.seen))
-    found = {}
-    for rule, entries in apps.items():
-        for (app, since, seen), (other, other_since, other_seen) in combinations(
-            sorted(entries), 2
-        ):
-            # Under one name, other routes are another version, unless both go on running.
-            if app != other or min(seen, other_seen) - max(since, other_since) > _LONGEST_DEPLOY:
-                found[rule] = (
-                    f"the apps {app!r} and {other!r} have the limit {rule!r} on one store, so "
-                    "a client's requests to one use up its allowance at the other. Name each "
-                    f"rule, as in Rule({app!r}, RATE) or limit(RATE, name={app!r}); to share the "
-                    "count, give them one name"
-                )
-    return found
+            rule, _, app = each.name.partition("\0")
+            apps.setdefault(rule, set()).add(app)
+    return {
+        rule: f"the apps {' and '.join(map(repr, sorted(names)))} have the limit {rule!r} on "
+        "one store, so a client's requests to one use up its allowance at the other. Name each "
+        f"rule, as in Rule({min(names)!r}, RATE) or limit(RATE, name={min(names)!r}); to share the "
+        "count, give them one name"
+        for rule, names in apps.items()
+        if len(names) > 1
+    }

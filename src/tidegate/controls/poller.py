@@ -76,7 +76,7 @@ class Controls:
 
     def introduce_app(self, rule: str, app: str) -> None:
         """Say which app has a rule that nobody named, so that another app with it is noticed."""
-        self.introduce(f"{rule}\0{' '.join(app.split())}", APP, str(self._now()))
+        self.introduce(f"{rule}\0{' '.join(app.split())}", APP)
 
     def note_change(self) -> None:
         """Make the next request see what this process has just written."""

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
-from zlib import crc32
 
 from tidegate.gate.settings import calling_package, package_of
 
-_IDENTITY = "_tidegate_identity"
 _MOST_WRAPPERS = 32
-_TELLING_ROUTES = 10
-"""The first few tell apps apart, and seldom change from one version of an app to the next."""
 
 
 def wrapped(app: Any) -> Iterator[Any]:
@@ -29,35 +25,25 @@ def own_root_path(app: Any) -> str:
     return str(next(roots, None) or "")
 
 
-def identity(name: str, traits: Iterable[str]) -> str:
-    """Return what tells an app from others, on every host. Many are called `app` or `main`."""
-    return name and f"{name}\0{crc32(ascii(list(traits)).encode()):x}"
-
-
-def identify(app: Any) -> str:
-    """Return the identity of a Flask or Starlette app, which later routes do not change."""
+def name_of(app: Any) -> str:
+    """Return what tells a Flask or Starlette app from others, in every worker and deploy."""
     *_, inner = None, *wrapped(app)
-    if hasattr(inner, "view_functions"):  # Flask or Quart
-        name, paths = inner.name, list(inner.view_functions)
-    elif routes := list(_own_routes(inner)):
-        name, paths = routes[0][0], [path for _, path in routes]
-        inner = getattr(inner, "router", inner)
-    else:
-        return ""
-    return str(vars(inner).setdefault(_IDENTITY, identity(name, paths[:_TELLING_ROUTES])))
+    if hasattr(inner, "import_name"):  # Flask or Quart
+        return str(inner.name)
+    return next(_packages_of_routes(inner), "")
 
 
 def owner_of(app: Any) -> str:
     """Any other app is known by the package that wraps it, as its class is its framework's."""
-    return "" if app is None else identify(app) or calling_package()
+    return "" if app is None else name_of(app) or calling_package()
 
 
-def _own_routes(app: Any) -> Iterator[tuple[str, str]]:
-    """Yield the package and the path of each route that Starlette or FastAPI did not write."""
+def _packages_of_routes(app: Any) -> Iterator[str]:
+    """Yield the package of each route that Starlette or FastAPI did not write."""
     routes = getattr(app, "routes", None)
     for route in routes if isinstance(routes, list) else ():
-        yield from _own_routes(getattr(route, "original_router", None))
+        yield from _packages_of_routes(getattr(route, "original_router", None))
         if hasattr(route, "endpoint") and hasattr(route, "path_regex"):
             package = package_of(getattr(route.endpoint, "__module__", None) or "")
             if package not in ("", "fastapi", "starlette"):
-                yield package, route.path
+                yield package

@@ -23,7 +23,7 @@ from tidegate.gate.settings import Settings, default_settings
 from tidegate.gate.source import KEY
 from tidegate.gate.ticket import Ticket
 from tidegate.runtime.io import AWAITING
-from tidegate.web.apps import identify
+from tidegate.web.apps import name_of
 from tidegate.web.asgi import Layer, RateLimitMiddleware, fail_to_start
 from tidegate.web.asgi_exchange import POLICY_VIOLATION, send_refusal
 
@@ -174,7 +174,7 @@ def effective(route: Any) -> Any:
 
 def _named_sites(app: Any) -> Iterator[tuple[_Site, Route]]:
     used: Counter[str] = Counter()
-    name = identify(app)
+    name = name_of(app)
     for site in _sites(app, "", None, None, ()):
         labels = {limit: site.label for limits in site.stacks for limit in limits}
         yield site, Route(site.label, labels, STARLETTE, used, name)

@@ -19,7 +19,6 @@ from tidegate.gate.lookup import ungated_hooks
 from tidegate.gate.rules import as_rules
 from tidegate.gate.settings import Options, Settings
 from tidegate.login import LoginGuard
-from tidegate.web.apps import identity
 from tidegate.web.django.accounts import AccountFinder
 from tidegate.web.django.source import DJANGO
 
@@ -51,9 +50,7 @@ def site() -> Settings:
 def project() -> str:
     """Return what tells this site from others on its store."""
     urls = getattr(settings, "ROOT_URLCONF", None)
-    return identity(
-        urls.partition(".")[0] if isinstance(urls, str) else "", settings.INSTALLED_APPS
-    )
+    return urls.partition(".")[0] if isinstance(urls, str) else ""
 
 
 @cache

@@ -16,7 +16,6 @@ from flask.views import MethodView
 from tidegate.errors import ConfigError
 from tidegate.gate.protocols import WSGI
 from tidegate.gate.routes import Route, RouteLimit
-from tidegate.web.apps import identify
 from tidegate.web.views import HANDLERS, closure_of, label_limits, layers, limits_on, mark, stack_on
 
 _EXEMPT = "_tidegate_exempt"
@@ -50,11 +49,9 @@ class Routes:
             if strays := strays_of(function):
                 replace(self._with(strays, function))
         used: Counter[str] = Counter()
-        identity = identify(app)
         for endpoint in list(app.view_functions):
             label = f"{app.name}:{endpoint}"
-            labels = self._read(app, endpoint, label)
-            self.limited[endpoint] = Route(label, labels, WSGI, used, identity)
+            self.limited[endpoint] = Route(label, self._read(app, endpoint, label), WSGI, used)
 
     def _read(self, app: Flask, endpoint: str, label: str) -> dict[RouteLimit, str]:
         """Give a view the limits of its class, blueprints and app. Returns all, with labels."""

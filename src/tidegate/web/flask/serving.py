@@ -24,7 +24,6 @@ from tidegate.gate.source import KEY
 from tidegate.gate.ticket import Ticket
 from tidegate.runtime.forks import ForkSafe
 from tidegate.runtime.io import BLOCKING, run_now
-from tidegate.web.apps import identify
 from tidegate.web.flask.refusals import Stopped, answer, response_for
 from tidegate.web.flask.routes import Routes
 
@@ -63,6 +62,7 @@ class AppLimits:
             )
         if options or configured:
             self.settings = Settings(**options | configured)
+            self.settings.belong_to(app.name)
             self._gate = Gate(WSGI, self.settings)
             self._gate.warn_of_hidden_queue()
             # Setup may be over, so this goes straight into the table.
@@ -82,8 +82,6 @@ class AppLimits:
         self.routes = Routes(app, check_route)
         if not self.equipped and any(route.rules for route in self.routes.limited.values()):
             self.equip(app, {})
-        if self.settings is not None:
-            self.settings.belong_to(identify(app))
         self.endpoints = len(app.view_functions)
 
 

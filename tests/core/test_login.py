@@ -460,6 +460,15 @@ class TestResetOfANamesake:
         guard.reset("ALICE")
         assert login(guard) == 0
 
+    @pytest.mark.parametrize("by_hand", [False, True])
+    def test_a_block_that_both_caused_ends_when_both_are_reset(self, guard, by_hand):
+        for name, failures in ("Alice", 2), ("alice", 3):
+            guard.block(name, "1h") if by_hand else fail(guard, failures, name)
+        guard.reset("Alice")
+        assert login(guard) == HOUR
+        guard.reset("alice")
+        assert not user_record(guard, "alice")
+
     def test_its_own_failures_go_however_they_were_spelled(self, store):
         guard = LoginGuard("login", account={"Bob": "Bob"}.get, store=store)
         fail(guard, 2, "Bob")

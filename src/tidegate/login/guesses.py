@@ -220,9 +220,12 @@ def reset(owner: Identity | None, at: Identity | None, fields: Fields, now: int)
     """
     for family in _pairs(at, fields) + ([_ACCOUNT] if at is None else []):
         tally = GuessTally(family, fields, now)
-        if not any(_is_anothers(token, owner) for token in _causes(tally, fields)):
+        others = [token for token in _causes(tally, fields) if _is_anothers(token, owner)]
+        fields.pop(family + _CAUSES, None)
+        if others:
+            _note_causes(tally, others, fields)
+        else:
             tally.blocked_until = tally.forgiven_at = tally.offences = 0
-            fields.pop(family + _CAUSES, None)
         tokens = [token for _, token in token_list.entries(tally.failed + tally.flying)]
         tally.drop([token for token in tokens if not _is_anothers(token, owner)], fields)
 

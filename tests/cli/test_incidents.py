@@ -482,7 +482,7 @@ def test_a_real_key_never_acts_on_another(cli, name, key):
     assert set(LOOKALIKES) - set(refused()) == {key}
 
 
-@pytest.mark.parametrize("key", ["12:34", "abc.def", "unknown", "198.51.100.7"])
+@pytest.mark.parametrize("key", ["12:34", "abc.def"])
 @pytest.mark.parametrize("in_the_app", [True, False])
 def test_a_limiter_finds_the_clients_of_a_rule_by_their_own_keys(tmp_path, key, in_the_app):
     url = f"local://{tmp_path}/limits"
@@ -503,6 +503,19 @@ def test_a_limiter_finds_the_clients_of_a_rule_by_their_own_keys(tmp_path, key, 
         assert plan.lift(key)
     plan.reset(key)
     assert site.get(key=key) == 200
+
+
+@pytest.mark.parametrize("address", ["198.51.100.7", "2001:db8::/56", "unknown"])
+def test_what_a_limiter_does_to_an_address_misses_a_key_that_looks_like_it(address):
+    site, plan = Site(Rule("plan", "1/hour", key=API_KEY)), Limiter("plan", "1/hour")
+    plan.block(address, "1h")
+    assert site.get(key=address) == 200
+    plan.override(address, "9/hour")
+    control.override("plan", address, "9/hour")
+    plan.reset(address)
+    assert site.get(key=address) == 429
+    plan.reset(f"key:{address}")
+    assert site.get(key=address) == 200
 
 
 def test_a_limiter_of_its_own_keeps_every_key_apart(site):

@@ -33,8 +33,12 @@ def handle_of(key: str, by_rule: bool = False) -> str:
 
 
 def forms_under_a_rule(key: str) -> list[str]:
-    """Return what a rule may have stored a client as, given its address or a function's result."""
-    return [key] if key.startswith(MARKS) or escaped(key) == key else [key, escaped(key)]
+    """Return the keys that a rule, and a limiter of its name, keep one client under.
+
+    An address means only itself. Whoever sends it as a key is another client.
+    """
+    is_plain = key.startswith(MARKS) or escaped(key) == key or is_address(key)
+    return [key] if is_plain else [key, escaped(key)]
 
 
 def describe_key(key: str, by_rule: bool = False) -> str:

@@ -100,6 +100,13 @@ def test_a_stream_that_is_dropped_frees_its_slot(clock, library):
             assert client.send(request).status_code == 404
 
 
+def test_one_paced_adapter_around_another_frees_both_slots(clock):
+    with Forbidding(b"gone", "chunked", 404) as server, requests.Session() as client:
+        client.trust_env = False
+        client.mount("http://", PacedAdapter(adapter=PacedAdapter(**ONE), key="all", **ONE))
+        assert [client.get(server.url).text for _ in range(2)] == ["gone"] * 2
+
+
 class Crowd:
     """Calls named by their priority, their tenant and a number."""
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from copy import copy
 from functools import cache, partial
+from inspect import ismethod
 from io import BytesIO
 from typing import Any, Unpack
 from weakref import WeakMethod
@@ -73,7 +74,8 @@ class _Requests(Library):
         if getattr(response.raw, "connection", None) is None:
             callback()
         else:
-            release: Any = WeakMethod(response.raw.release_conn)
+            inner = response.raw.release_conn  # no method, if another adapter has wrapped it
+            release: Any = WeakMethod(inner) if ismethod(inner) else lambda: inner
             response.raw.release_conn = lambda: (release() and release()()) or callback()
 
     async def discard(self, io: IO, response: Response) -> None:

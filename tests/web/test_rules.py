@@ -44,6 +44,22 @@ def test_no_preflight_is_refused_before_a_request_is(rate):
             refusal = limits.enter(gate.Call("PUT", "/", client)).refusal
 
 
+@pytest.mark.parametrize("dear", [8, 1000])
+def test_the_preflight_of_a_request_that_is_too_dear_shuts_out_no_other(dear):
+    rule = Rule("all", "10/hour", cost=lambda request: int(request.path[1:]))
+    limits, asks = (
+        gate.Gate(gate.Source(), Settings(rule)),
+        {"access-control-request-method": "PUT"},
+    )
+
+    def passes(cost):
+        preflight = limits.enter(gate.Call("OPTIONS", f"/{cost}", "192.0.2.1", asks))
+        call = gate.Call("PUT", f"/{cost}", "192.0.2.1")
+        return preflight.refusal is None and limits.enter(call).refusal is None
+
+    assert [passes(cost) for cost in (5, dear, 1, 4, 1)] == [True, False, True, True, False]
+
+
 def test_a_bare_rate_counts_each_address_before_the_app_works(site):
     app = site("2/minute")
     assert app.statuses(3) == [200, 200, 429]

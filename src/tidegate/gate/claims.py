@@ -86,10 +86,9 @@ class Demand:
             self.callers[bound.name] = caller
         if bound.plans is not None:
             rate, asked = answers.get("rate"), answers.get("cost", cost)
-            claim = bound.plans.claim(self.space + key, asked, rate, bound.max_wait)
             if self._ample:
-                rates = bound.plans.at(rate).rates
-                claim.terms = bound.plans.at(_for_preflights(rates, claim.cost))
+                rate = _for_preflights(bound.plans.at(rate).rates, bound.rule.cost)
+            claim = bound.plans.claim(self.space + key, asked, rate, bound.max_wait)
             self.claims.append(claim)
             cost = claim.cost
         if bound.slots is not None and (cost or bound.auto is not None):
@@ -139,12 +138,13 @@ def is_preflight(source: Source, native: Any, rules: RuleSet) -> bool:
     return not keyed and source.header(native, "content-length") in (None, "", "0")
 
 
-def _for_preflights(rates: tuple[Rate, ...], cost: int) -> str:
+def _for_preflights(rates: tuple[Rate, ...], cost: object) -> str:
     """A page can read its 429 only if the preflight passed, so one more passes than requests do."""
     by_period: dict[int, int] = {}
     for rate in rates:
         if not rate.unlimited:
-            count = rate.limit + (0 if rate.algorithm in _EVEN else rate.burst) + cost
+            one_more = cost if isinstance(cost, int) else rate.limit  # the dearest that could pass
+            count = rate.limit + (0 if rate.algorithm in _EVEN else rate.burst) + one_more
             by_period[max(round(rate.period * 1000), 1)] = min(count, _MOST_PREFLIGHTS)
     texts = [f"{count}/{period}ms rolling-window" for period, count in by_period.items()]
     return "; ".join(texts) or "unlimited"

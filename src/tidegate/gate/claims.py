@@ -87,7 +87,7 @@ class Demand:
         if bound.plans is not None:
             rate, asked = answers.get("rate"), answers.get("cost", cost)
             if self._ample:
-                rate = _for_preflights(bound.plans.at(rate).rates, bound.rule.cost)
+                rate = _for_preflights(bound.plans.at(rate).rates, bound.rule.dearest)
             claim = bound.plans.claim(self.space + key, asked, rate, bound.max_wait)
             self.claims.append(claim)
             cost = claim.cost
@@ -138,12 +138,12 @@ def is_preflight(source: Source, native: Any, rules: RuleSet) -> bool:
     return not keyed and source.header(native, "content-length") in (None, "", "0")
 
 
-def _for_preflights(rates: tuple[Rate, ...], cost: object) -> str:
+def _for_preflights(rates: tuple[Rate, ...], dearest: int | None) -> str:
     """A page can read its 429 only if the preflight passed, so one more passes than requests do."""
     by_period: dict[int, int] = {}
     for rate in rates:
         if not rate.unlimited:
-            one_more = cost if isinstance(cost, int) else rate.limit  # the dearest that could pass
+            one_more = rate.limit if dearest is None else dearest
             count = rate.limit + (0 if rate.algorithm in _EVEN else rate.burst) + one_more
             by_period[max(round(rate.period * 1000), 1)] = min(count, _MOST_PREFLIGHTS)
     texts = [f"{count}/{period}ms rolling-window" for period, count in by_period.items()]

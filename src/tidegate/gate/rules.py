@@ -112,6 +112,13 @@ class Rule:
             if given is not client_ip and not isinstance(given, HeaderKey)
         }
 
+    @property
+    def dearest(self) -> int | None:
+        """The most that a request can cost, unless a function gives that."""
+        if isinstance(self.cost, Mapping):
+            return max([1, *self.cost.values()])
+        return None if callable(self.cost) else self.cost
+
     def guards(self, other: Rule) -> bool:
         """Return whether this limits by address every request that `other` covers."""
         return (

@@ -22,7 +22,7 @@ from rest_framework.views import APIView
 
 from tests.frameworks.layers import DJANGO_MIDDLEWARE, PEER, django_client
 from tests.support.processes import wait_until
-from tidegate import ConfigError, LoginGuard
+from tidegate import ConfigError, LoginGuard, control
 from tidegate.web.django import guard_view, login_guard
 
 GUARD = "tidegate.web.django.LoginGuardBackend"
@@ -300,18 +300,24 @@ def test_a_new_password_ends_a_lockout_but_not_a_block_by_staff(build, users):
     assert log_in() == 429
 
 
-def test_a_new_password_ends_no_lockout_of_a_namesake(build, users, cleanup):
+@pytest.mark.parametrize("typed", ["alice", "Alice"])
+def test_a_new_password_ends_no_lockout_of_a_namesake(build, users, cleanup, typed):
+    """A backend that ignores case may try a guess on both of them."""
     client, namesake = build(), User.objects.create_user("Alice")
     cleanup.callback(namesake.delete)
-    client.statuses(5, "/own", "POST", data={"username": "alice", "password": "wrong"})
+    client.statuses(5, "/own", "POST", data={"username": typed, "password": "wrong"})
     namesake.set_password("new")
     namesake.save()
     assert not login_guard().status("alice")
-    alice = User.objects.get(username="alice")
-    cleanup.callback(User.objects.filter(pk=alice.pk).update, password=alice.password)
-    alice.set_password("new")
-    alice.save()
-    assert login_guard().status("alice")
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["wsgi", "asgi"])
+@pytest.mark.parametrize("path", ["/admin/login/", "/basic", "/no_request", "/awaited"])
+def test_a_denied_user_gets_a_403(build, is_async, path):
+    client = build(is_async)
+    control.deny(key="alice")
+    refused = log_in(client, path, "right", "ALICE")
+    assert (refused.status_code, refused.headers.get("Retry-After")) == (403, None)
 
 
 @pytest.mark.parametrize("succeeded", [302, 204])

@@ -52,7 +52,7 @@ def conclude(guard: LoginGuard, attempt: Attempt, user: Any) -> bool:
     # If the count is another user's too, a login to one's own account must not clear it.
     is_shared = attempt.account.startswith(_SHARED)
     if not is_shared and (attempt.guesses > 1 or username != counted):
-        is_shared = _has_namesake(guard, counted, username)
+        is_shared = has_namesake(guard, counted, username)
     if is_shared:
         attempt.cancel()
     else:
@@ -60,7 +60,7 @@ def conclude(guard: LoginGuard, attempt: Attempt, user: Any) -> bool:
     return guard.normalize(username) == counted
 
 
-def _has_namesake(guard: LoginGuard, counted: str, username: str) -> bool:
+def has_namesake(guard: LoginGuard, counted: str, username: str) -> bool:
     """Return whether guesses at another user than `username` count under the name `counted`."""
     like = _usernames(**{f"{get_user_model().USERNAME_FIELD}__iexact": counted})
     return counted in map(guard.normalize, set(like) - {username})

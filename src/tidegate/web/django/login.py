@@ -170,7 +170,9 @@ def _forgive(username: str) -> None:
     """Guesses at an old password tell nothing of the new one. A block by staff stays."""
     guard = conf.login_guard()
     try:
-        if guard.status(username).layer not in (None, "user"):
+        is_locked_out = guard.status(username).layer not in (None, "user")
+        # A backend that ignores case may have tried those guesses on a namesake too.
+        if is_locked_out and not accounts.has_namesake(guard, guard.normalize(username), username):
             guard.reset(username)
     except StoreError as error:
         log.warning("a user with a new password may still be locked out: %s", error)

@@ -427,54 +427,20 @@ class TestTwoAccountsWithOneNormalName:
 
 
 class TestResetOfANamesake:
-    @pytest.fixture
-    def guard(self, store):
-        accounts = {name: name for name in ("Alice", "alice")}
-        return LoginGuard("login", account=accounts.get, block=["1h", "6h"], store=store)
-
-    @pytest.mark.parametrize("address", [None, HOME])
-    @pytest.mark.parametrize(("own", "victim"), [("Alice", "alice"), ("alice", "Alice")])
-    def test_it_buys_no_guess_at_the_other(self, guard, own, victim, address):
-        tried = 0
-        for _ in range(20):
-            tried += [login(guard, victim) for _ in range(4)].count(0)
-            guard.reset(own, address)
-        assert (tried, guard.status(victim).account_failures) == (5, 5)
-        guard.reset(victim, address)
-        fail(guard, 5, victim)
-
-    def test_the_others_block_and_offences_outlast_its_failures(self, guard, clock):
-        for expected in HOUR, 6 * HOUR:
-            fail(guard, 5)
-            clock.advance(1000)
-            guard.reset("Alice")
-            assert login(guard) == expected - 1000
-            clock.advance(expected)
-            guard.reset("Alice")
-
-    @pytest.mark.parametrize("address", [None, HOME])
-    def test_the_others_block_by_hand_stays(self, guard, address):
-        guard.block("alice", "2h", address)
-        guard.reset("Alice")
-        assert login(guard) == 2 * HOUR
-        guard.reset("ALICE")
-        assert login(guard) == 0
-
-    @pytest.mark.parametrize("by_hand", [False, True])
-    def test_a_block_that_both_caused_ends_when_both_are_reset(self, guard, by_hand):
-        for name, failures in ("Alice", 2), ("alice", 3):
-            guard.block(name, "1h") if by_hand else fail(guard, failures, name)
-        guard.reset("Alice")
-        assert login(guard) == HOUR
-        guard.reset("alice")
-        assert not user_record(guard, "alice")
-
-    def test_its_own_failures_go_however_they_were_spelled(self, store):
-        guard = LoginGuard("login", account={"Bob": "Bob"}.get, store=store)
+    @pytest.mark.parametrize("account", [None, {"Bob": "Bob"}.get, str])
+    def test_a_reset_clears_every_spelling_that_shares_the_count(self, store, account):
+        guard = LoginGuard("login", account=account, block=["1h", "6h"], store=store)
         fail(guard, 2, "Bob")
         fail(guard, 3, "bob")
+        guard.block("BOB", "1d")
         guard.reset("Bob")
         assert not user_record(guard, "Bob")
+
+    def test_names_that_normalize_keeps_apart_are_reset_apart(self, store):
+        guard = LoginGuard("login", normalize=str.strip, store=store)
+        fail(guard, 5, "alice")
+        guard.reset("Alice")
+        assert login(guard, "alice") == HOUR
 
 
 class TestSupport:

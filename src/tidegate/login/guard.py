@@ -193,15 +193,14 @@ class LoginGuard:
         return make_status(Standing(0), there, bool(mode))
 
     async def _reset(self, io: IO, username: str, address: str | None) -> None:
-        names = await self._identities(io, username, address)
-        for who in names:
-            change = partial(guesses.reset, names[0], None if address is None else who)
+        for who in await self._identities(io, username, address):
+            change = partial(guesses.reset, None if address is None else who)
             await self._failover.reset(io, Edit(who.user, change))
 
     async def _block(self, io: IO, username: str, duration: Duration, address: str | None) -> None:
         length = parse_duration(duration)
         who = (await self._identities(io, username, address))[0]
-        change = partial(guesses.block, who, None if address is None else who, length)
+        change = partial(guesses.block, None if address is None else who, length)
         await self._failover.command(io, Edit(who.user, change), "block")
 
 

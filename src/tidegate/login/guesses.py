@@ -14,7 +14,6 @@ from typing import Final, NamedTuple, final
 
 from tidegate.algorithms import token_list
 from tidegate.algorithms.record import LIMITED, MARK, Fields, mark, read_mark
-from tidegate.algorithms.token_list import TOKEN_SIZE
 from tidegate.core.plans import Plan
 from tidegate.login.identity import Identity
 from tidegate.login.tallies import BY_BLOCK, GuessTally, Layer
@@ -35,13 +34,10 @@ _ACCOUNT: Final = MARK + b"account"
 _ADDRESS: Final = MARK + b"address"
 _REMEMBERED: Final = MARK + b"known"
 _PAIR: Final = MARK + b"at-"
-_CAUSES: Final = b"-by"
-"""Follows a tally's family, in the mark with the tokens that led to its blocks and offences."""
-_MOST_CAUSES: Final = 64
-_BY_NAME: Final = b"\xff\x00"
+_OFFENDER: Final = b"-by"
+"""Follows a pair's family, in the mark that says which spelling earned its offences."""
+_SIGNED: Final = b"\xff\x00"
 """Begins a token that says which spelling guessed. Those of earlier releases are only random."""
-_BY_ACCOUNT: Final = b"\xff\x01"
-"""The same, where that spelling is known to be an account's."""
 
 
 class GuessLimits(NamedTuple):
@@ -122,7 +118,7 @@ class Guess:
         standing = self.standing = Standing(now, remembered and limits.remember > 0)
         standing.judge_user([pair], account)
         if not standing.wait:
-            self._token = self._token or _new_token(self._who)
+            self._token = self._token or _sign(_SIGNED + os.urandom(4), self._who)
             _make_room(pair, fields, now)
             pair.reserve(self._token, fields, now)
             if limits.account.logs and not standing.remembered:
@@ -148,8 +144,8 @@ class Guess:
             pair = GuessTally(self._family, fields, now, limits.pair)
             _make_room(pair, fields, now)
             pair.fail(self._token, fields, now, limits.blocks)
-            if pair.blocked_until:
-                _note_causes(pair, _failures(pair), fields)
+            if pair.offences and pair.blocked_until:
+                self._note_offender(pair, fields)
             if limits.account.logs and not self.standing.remembered:
                 GuessTally(_ACCOUNT, fields, now, limits.account).fail(self._token, fields, now)
             return
@@ -182,15 +178,27 @@ class Guess:
         family = _pair(who.tag)
         if self.outcome == SUCCEEDED and fields.get(family):
             pair = GuessTally(family, fields, now)
-            if all(self._is_own(token) for token in _causes(pair, fields)):
+            if read_mark(fields, family + _OFFENDER)[1] in (b"", who.spelling):
                 pair.forgiven_at = pair.offences = 0
-                if not pair.blocked_until:
-                    fields.pop(family + _CAUSES, None)
-            pair.drop([self._token, *filter(self._is_own, _failures(pair))], fields)
+                fields.pop(family + _OFFENDER, None)
+            pair.drop([self._token, *self._own_failures(pair)], fields)
 
-    def _is_own(self, token: bytes) -> bool:
-        is_signed = token.startswith((_BY_NAME, _BY_ACCOUNT))
-        return not is_signed or any(_is_by(token, who) for who in [self._who, *self.aliases])
+    def _own_failures(self, pair: GuessTally) -> list[bytes]:
+        if not pair.failed:
+            return []
+        names = [self._who, *self.aliases]
+        return [
+            token
+            for _, token in token_list.entries(pair.failed)
+            if token[:2] != _SIGNED or any(token == _sign(token[:6], who) for who in names)
+        ]
+
+    def _note_offender(self, pair: GuessTally, fields: Fields) -> None:
+        family, offender = self._family + _OFFENDER, self._who.spelling
+        alone = len(self._own_failures(pair)) == token_list.count(pair.failed)
+        if not alone or read_mark(fields, family)[1] not in (b"", offender):
+            offender = b"several"
+        fields[family] = mark(family, pair.forgiven_at, LIMITED, offender)
 
 
 def inspect(who: Identity | None, fields: Fields, now: int) -> Standing:
@@ -213,31 +221,18 @@ def inspect_address(fields: Fields, now: int) -> Standing:
     return standing
 
 
-def reset(owner: Identity | None, at: Identity | None, fields: Fields, now: int) -> None:
-    """Clear the pair `at`, or all of them and the account. Remembered addresses stay.
-
-    So does what is known to be another account's than the `owner`'s.
-    """
-    for family in _pairs(at, fields) + ([_ACCOUNT] if at is None else []):
-        tally = GuessTally(family, fields, now)
-        others = [token for token in _causes(tally, fields) if _is_anothers(token, owner)]
-        fields.pop(family + _CAUSES, None)
-        if others:
-            _note_causes(tally, others, fields)
-        else:
-            tally.blocked_until = tally.forgiven_at = tally.offences = 0
-        tokens = [token for _, token in token_list.entries(tally.failed + tally.flying)]
-        tally.drop([token for token in tokens if not _is_anothers(token, owner)], fields)
+def reset(who: Identity | None, fields: Fields, now: int) -> None:
+    """Clear one pair, or all of them and the account. Remembered addresses stay."""
+    starts = (_PAIR, _ACCOUNT) if who is None else (_pair(who.tag),)
+    for family in [family for family in fields if family.startswith(starts)]:
+        del fields[family]
 
 
-def block(
-    owner: Identity | None, at: Identity | None, duration: int, fields: Fields, now: int
-) -> None:
-    tally = GuessTally(_ACCOUNT if at is None else _pair(at.tag), fields, now)
+def block(who: Identity | None, duration: int, fields: Fields, now: int) -> None:
+    tally = GuessTally(_ACCOUNT if who is None else _pair(who.tag), fields, now)
     tally.blocked_until = max(tally.blocked_until, now + duration)
     _make_room(tally, fields, now)
     tally.save(fields)
-    _note_causes(tally, [] if owner is None else [_new_token(owner)], fields)
 
 
 def blocked_until(fields: Fields, now: int) -> int:
@@ -245,38 +240,9 @@ def blocked_until(fields: Fields, now: int) -> int:
     return max([tally.blocked_until for tally in inspect(None, fields, now).tallies])
 
 
-def _new_token(who: Identity) -> bytes:
-    return _sign((_BY_ACCOUNT if who.is_account else _BY_NAME) + os.urandom(4), who)
-
-
 def _sign(start: bytes, who: Identity) -> bytes:
     """Nobody can choose a name that signs as another does, since `start` is random."""
     return start + blake2s(start + who.spelling).digest()[:2]
-
-
-def _is_by(token: bytes, who: Identity) -> bool:
-    return token == _sign(token[:6], who)
-
-
-def _is_anothers(token: bytes, owner: Identity | None) -> bool:
-    if owner is None or not owner.is_account:
-        return False
-    return token.startswith(_BY_ACCOUNT) and not _is_by(token, owner)
-
-
-def _failures(tally: GuessTally) -> list[bytes]:
-    return [token for _, token in token_list.entries(tally.failed)] if tally.failed else []
-
-
-def _causes(tally: GuessTally, fields: Fields) -> list[bytes]:
-    body = read_mark(fields, tally.family + _CAUSES)[1]
-    return [body[at : at + TOKEN_SIZE] for at in range(0, len(body), TOKEN_SIZE)]
-
-
-def _note_causes(tally: GuessTally, tokens: list[bytes], fields: Fields) -> None:
-    kept = list(dict.fromkeys(_causes(tally, fields) + tokens))[-_MOST_CAUSES:]
-    family, until = tally.family + _CAUSES, max(tally.blocked_until, tally.forgiven_at)
-    fields[family] = mark(family, until, LIMITED, b"".join(kept))
 
 
 def _pair(tag: bytes) -> bytes:
@@ -286,7 +252,7 @@ def _pair(tag: bytes) -> bytes:
 def _pairs(who: Identity | None, fields: Fields) -> list[bytes]:
     if who is not None:
         return [_pair(who.tag)]
-    return [each for each in fields if each.startswith(_PAIR) and not each.endswith(_CAUSES)]
+    return [each for each in fields if each.startswith(_PAIR) and not each.endswith(_OFFENDER)]
 
 
 def _make_room(pair: GuessTally, fields: Fields, now: int) -> None:
@@ -296,7 +262,7 @@ def _make_room(pair: GuessTally, fields: Fields, now: int) -> None:
         if len(others) >= MOST_PAIRS:
             lightest = min(others, key=lambda family: GuessTally(family, fields, now).weight())
             del fields[lightest]
-            fields.pop(lightest + _CAUSES, None)
+            fields.pop(lightest + _OFFENDER, None)
 
 
 def _remembered(fields: Fields, now: int) -> bytes:

@@ -50,8 +50,6 @@ class Identity:
         user = "user " + digest.hex()
         self.username = username
         self.normal = normal
-        self.is_account = False
-        """Whether the guard's `account` gave this name, so that no other spelling is its own."""
         self.user = keys.space, user
         """Names the user's record by a digest, so that not even memory:// holds a username."""
         self.address = keys.space, where
@@ -111,9 +109,7 @@ class LoginKeys:
             if isawaitable(account) and not io.blocking:
                 account = await account
             if isinstance(account, str):
-                found = Identity(self, account, typed.address[1], self.normalize(account))
-                found.is_account = True
-                return found
+                return Identity(self, account, typed.address[1], self.normalize(account))
             if account is not None:
                 raise TypeError(
                     f"account must return a username or None, not {type(account).__name__}; "

@@ -126,7 +126,7 @@ class LoginTarget(Target):
 
     def reset(self) -> None:
         if is_handle(self.typed):
-            self._edit(partial(guesses.reset, None, None))
+            self._edit(partial(guesses.reset, None))
             return
         for address in self._at:
             self._guard.reset(self.typed, address)
@@ -135,7 +135,7 @@ class LoginTarget(Target):
 
     def block(self, length: int) -> None:
         if is_handle(self.typed):
-            self._edit(partial(guesses.block, None, None, length))
+            self._edit(partial(guesses.block, None, length))
             return
         for address in self._at:
             self._guard.block(self.typed, length / SECOND, address)

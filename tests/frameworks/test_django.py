@@ -65,6 +65,23 @@ def test_a_views_automatic_cap_is_said_to_be_blind_under_wsgi(cleanup, is_async,
     assert caplog.text.count("'search' has concurrency='auto'") == (not is_async)
 
 
+def sync_only(get_response):
+    return lambda request: get_response(request)
+
+
+@both_servers
+def test_so_is_a_rules_and_sync_middleware_is_not_taken_for_wsgi(cleanup, is_async, caplog):
+    client = django_client(
+        [path("", index)],
+        cleanup,
+        is_async,
+        MIDDLEWARE=[DJANGO_MIDDLEWARE, f"{__name__}.sync_only"],
+        TIDEGATE={"rules": Rule("site", concurrency="auto")},
+    )
+    assert client.statuses(2) == [200, 200]
+    assert caplog.text.count("'site' has concurrency='auto'") == (not is_async)
+
+
 @both_servers
 def test_class_based_views(cleanup, is_async):
     class Sync(View):

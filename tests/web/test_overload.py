@@ -1,6 +1,9 @@
 """`concurrency="auto"` in rules, routes, policies and limiters. The cap is tested on its own."""
 
 import asyncio
+import signal
+import subprocess
+import sys
 import threading
 from time import monotonic
 
@@ -13,6 +16,7 @@ from tests.support.overload import engage
 from tests.support.processes import wait_until
 from tidegate import ConcurrencyLimiter, ConfigError, RateLimitExceeded, Rule, observe
 from tidegate.concurrency import auto
+from tidegate.core.waiting import queue
 from tidegate.core.waiting.queue import lines
 from tidegate.integrations.grpc import AsyncRateLimitInterceptor, RateLimitInterceptor
 from tidegate.testing import fresh_store
@@ -154,6 +158,87 @@ def test_threads_wait_too_and_a_wait_can_run_out():
     assert taken[0] and not taken[0].decision.overloaded
 
 
+def start_waiting(runner, limiter):
+    """Return a task that stands in line, on a loop that has then stopped."""
+    task = runner.get_loop().create_task(limiter.aacquire("all", timeout=None))
+    runner.run(until(lambda: lines))
+    return task
+
+
+def test_a_task_whose_line_was_replaced_while_its_loop_stood_still_is_served():
+    limiter, slots = fill()
+    with asyncio.Runner() as runner:
+        task = start_waiting(runner, limiter)
+        assert not limiter.acquire("all")
+        slots.pop().release()
+        assert runner.run(asyncio.wait_for(task, 30))
+    assert (limiter.in_use("all"), lines) == (len(slots) + 1, {})
+
+
+def test_a_thread_behind_a_task_whose_loop_stops_is_served():
+    (limiter, slots), taken = fill(), []
+    thread = threading.Thread(
+        target=lambda: taken.append(limiter.acquire("all", timeout=None)), daemon=True
+    )
+
+    async def line_up():
+        thread.start()
+        await until(lambda: lines["overload", "auto"].order.size == 2)
+
+    with asyncio.Runner() as runner:
+        start_waiting(runner, limiter)
+        line = lines["overload", "auto"]
+        runner.run(line_up())
+        wait_until(lambda: line.order.size == 1, "the thread to leave the stuck line")
+        slots.pop().release()
+        wait_until(lambda: taken, "the thread to be served")
+    assert (limiter.in_use("all"), lines) == (len(slots) + 1, {})
+
+
+async def test_a_gathering_that_lost_its_callback_holds_nobody_for_good():
+    limiter, now = ConcurrencyLimiter("overload", "auto"), monotonic()
+    limiter.auto._gathering = auto._Gathering(asyncio.get_running_loop(), now, 0, now - 60)
+    assert await asyncio.wait_for(limiter.aacquire("all"), 30)
+
+
+async def test_a_long_wait_during_the_trial_is_measured_as_one():
+    (limiter, slots), heard = fill(), []
+    limiter.auto.cap.on_trial = True
+    queue.watchers.append(watcher := lambda *event: heard.append(event))
+    try:
+        task = asyncio.create_task(limiter.aacquire("all"))
+        await until(lambda: heard)
+        await asyncio.sleep(0.3)
+        slots.pop().release()
+        assert await task
+    finally:
+        queue.watchers.remove(watcher)
+    assert [change for _, change, _ in heard] == [1, -1]
+    assert heard[1][2] > 0.29
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer's signal")
+def test_a_signals_exception_never_leaves_the_queue_locked():
+    script = """if True:
+        import signal
+        from tidegate import ConcurrencyLimiter
+        from tidegate.core.waiting.queue import guard
+
+        limiter = ConcurrencyLimiter("overload", "auto")
+        limiter.acquire("all").release()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.0002)
+                for _ in range(1000):
+                    limiter.acquire("all").release()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                assert not guard.lock._is_owned()
+    """
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True, timeout=120)
+
+
 async def test_a_loops_long_queue_is_let_through_by_priority_while_the_cap_is_off():
     limiter, order = ConcurrencyLimiter("overload", "auto"), []
 
@@ -166,15 +251,15 @@ async def test_a_loops_long_queue_is_let_through_by_priority_while_the_cap_is_of
 
 
 async def test_a_queue_that_grows_brings_on_the_cap(monkeypatch, caplog):
-    limiter, queue, now = ConcurrencyLimiter("pool", "auto"), [], monotonic()
+    limiter, held, now = ConcurrencyLimiter("pool", "auto"), [], monotonic()
     monkeypatch.setattr(auto, "monotonic", lambda: now)
     assert limiter.limit == 10_000
     # Three come and one is served in every 5 ms. A call that would block the loop never waits.
     for _ in range(2000):
         now += 0.005
-        queue += filter(None, [limiter.acquire("all") for _ in range(3)])
-        queue.pop(0).release()
-    assert len(queue) <= limiter.limit < 20
+        held += filter(None, [limiter.acquire("all") for _ in range(3)])
+        held.pop(0).release()
+    assert len(held) <= limiter.limit < 20
     assert "'pool' finds this process overloaded" in caplog.text
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Final, final
 
+from tidegate.algorithms.meter import MAX_SPAN
 from tidegate.concurrency.cap import Cap
 from tidegate.concurrency.onset import Onset
 from tidegate.concurrency.slot import MAX_SLOTS, Slot, as_rate
@@ -31,9 +32,7 @@ from tidegate.runtime.log import log
 cap_watchers: Final[list[Callable[[str, int], None]]] = []
 """Each hears of a limit's name, and by how much its cap has moved. One that is off counts as 0."""
 
-# Compiled code is slow to enter a `with`, and to look these up.
-_lock: Final = guard.lock.acquire
-_unlock: Final = guard.lock.release
+_lock: Final = guard.lock  # compiled code is slow to look it up
 
 _POLL: Final = SECOND // 20
 _BETWEEN_GATHERINGS: Final = 0.25
@@ -49,6 +48,8 @@ _PORTION: Final = 0.05
 """The seconds of traffic that are let through between two gatherings, while the cap is off."""
 _MOST_PORTIONS: Final = 40
 _PAUSE: Final = 0.012
+_LOST: Final = 5
+"""A gathering with no pass for so long has lost its callback, as to a signal's exception."""
 
 
 @final
@@ -83,8 +84,7 @@ class AutoSlots:
 
     def enter(self, slot: AutoSlot, io: IO) -> bool:
         """Give the slot room or refuse it. Returns True if it has to stand in line instead."""
-        _lock()
-        try:
+        with _lock:
             now = slot.start = monotonic()
             waiting = self._waiting()
             self._onset.note_arrival(self.in_use + (0 if self.cap else waiting))
@@ -95,8 +95,6 @@ class AutoSlots:
                 may_wait = not self._take(slot, now)
             self._last_arrival = now
             return may_wait and not slot.is_held
-        finally:
-            _unlock()
 
     def _weigh(self, slot: AutoSlot, io: IO, may_wait: bool, now: float) -> None:
         if io.blocking or not may_wait:
@@ -117,8 +115,7 @@ class AutoSlots:
             self._gather(running_loop(), now)
 
     def release(self, slot: AutoSlot) -> None:
-        _lock()
-        try:
+        with _lock:
             if slot.is_held:
                 now = self._last_end = monotonic()
                 slot.is_held = False
@@ -130,12 +127,12 @@ class AutoSlots:
                     gathering = self._own_gathering()
                     if gathering is None or slot.start < gathering.began:
                         self._hand_over(0.0)
-        finally:
-            _unlock()
 
     def stir(self) -> None:
         """Let waiters through, unless a gathering is about to."""
-        with guard.lock:
+        with _lock:
+            if self._gathering is not None and monotonic() - self._gathering.last_pass > _LOST:
+                self._gathering = None
             if self._own_gathering() is None:
                 self._hand_over(0.0)
 
@@ -175,7 +172,7 @@ class AutoSlots:
         ):
             gathering.loop.call_soon(self._note_pass, gathering)
             return
-        with guard.lock:
+        with _lock:
             if self._gathering is gathering:
                 self._gathering = None
             self._judge(True, now)  # only now is all of a loop's queue in sight
@@ -269,25 +266,22 @@ class AutoSlot(Slot):
         return waited
 
     async def _wait(self, io: IO) -> int:
-        slots, waited, is_last = self._slots, 0, False
-        caller = Caller(self.caller.priority, self.caller.tenant)
-        while not (self.is_held or is_last):
-            cap, patience = slots.cap, 5 * _POLL
-            if cap is not None and not cap.on_trial:
-                is_last, caller.room = True, self.caller.room
-                patience = max(self._patience - waited, round(cap.grace(caller.priority) * SECOND))
-            waited += await self._stand_in_line(Waiter(io, SYSTEM_CLOCK, caller, patience))
-        return waited
-
-    async def _stand_in_line(self, waiter: Waiter) -> int:
-        waiter.item, interrupted = self, True
-        waiter.join(self._slots.line, 1)
+        """Stand in line. There is a deadline only once a cap has passed its trial."""
+        slots, caller = self._slots, Caller(self.caller.priority, self.caller.tenant)
+        waiter = Waiter(io, SYSTEM_CLOCK, caller, 0)
+        waiter.item, interrupted, deadline = self, True, MAX_SPAN
+        waiter.join(slots.line, 1)
         try:
-            while await waiter.turn():
-                self._slots.stir()  # work that stops counting makes room, and tells nobody
-                if self.is_held or not waiter.patience():
-                    break
-                await waiter.rest(min(waiter.patience(), _POLL))
+            while waiter.waiting and (waited := waiter.now() - waiter.since) < deadline:
+                if deadline == MAX_SPAN and (cap := slots.cap) is not None and not cap.on_trial:
+                    caller.room, grace = self.caller.room, cap.grace(caller.priority)
+                    deadline = max(self._patience, waited + round(grace * SECOND))
+                waiter.stay_until(min(deadline, waited + 5 * _POLL))
+                while await waiter.turn():
+                    slots.stir()  # work that stops counting makes room, and tells nobody
+                    if self.is_held or not waiter.patience():
+                        break
+                    await waiter.rest(min(waiter.patience(), _POLL))
             interrupted = False
         finally:
             waiter.leave()

@@ -33,13 +33,7 @@ watchers: Final[list[Callable[[str, int, float], None]]] = []
 """Each hears of a limit's name with 1 as a waiter joins, and -1 and its seconds as it leaves."""
 
 
-@mypyc_attr(native_class=False)
-class _Guard(ForkSafe):
-    def after_fork(self) -> None:
-        lines.clear()
-
-
-guard: Final = _Guard()
+guard: Final = ForkSafe(lines.clear)
 """Lines and rooms change only under its lock."""
 
 
@@ -165,6 +159,15 @@ class Waiter(Entry):
         for watcher in watchers:
             watcher(name[0], 1, 0.0)
         return line
+
+    def stay_until(self, patience: int) -> None:
+        """Take a new patience, and leave a line that is stuck or replaced for the live one."""
+        self._patience, line = patience, self.line
+        with guard.lock:
+            if self.waiting and (lines.get(line.name) is not line or line.is_stuck_for(self.io)):
+                self.leave()
+                self.waiting, self.room = True, None
+                self.join(line.name, self.cost)
 
     async def turn(self) -> bool:
         """Wait to lead. Returns False once it is served, turned away or out of patience."""

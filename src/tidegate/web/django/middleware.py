@@ -35,11 +35,14 @@ class RateLimitMiddleware:
         if self._is_async:
             markcoroutinefunction(self)
         conf.site()  # so that a wrong setting stops the server from starting
-        if not self._is_async:
-            conf.gate().warn_of_hidden_queue()
+        self._is_first = True
         self._static = urlsplit(settings.STATIC_URL or "").path.rstrip("/") + "/"
 
     def __call__(self, request: Any) -> Any:
+        if self._is_first:  # only a request shows the server, as ASGI runs sync middleware too
+            self._is_first = False
+            if "wsgi.version" in request.META:
+                conf.gate().warn_of_hidden_queue()
         is_static = self._static != "/" and request.path.startswith(self._static)
         exempt = UNLESS_NAMED if is_static and self._names_a_file(request) else NOT_EXEMPT
         io, view = AWAITING if self._is_async else BLOCKING, partial(self.get_response, request)

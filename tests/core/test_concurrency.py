@@ -260,8 +260,12 @@ class TestLeases:
                 slot.release()
 
     async def test_without_threads_the_event_loop_renews(self, store, clock, monkeypatch):
+        def no_thread(**_):
+            # Any other error would end for good a job that an earlier test's thread is planning.
+            raise RuntimeError("can't start new thread")
+
         monkeypatch.setattr(background, "HAS_THREADS", False)
-        monkeypatch.setattr(background, "Thread", None)
+        monkeypatch.setattr(background, "Thread", no_thread)
         limiter = ConcurrencyLimiter("jobs", 1, lease=0.11, store=store)
         async with limiter.slot("k"):
             for _ in range(2):

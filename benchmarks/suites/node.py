@@ -11,7 +11,6 @@ from tidegate import Limiter
 SCRIPT = """
 const { MemoryStore } = require("express-rate-limit");
 const { RateLimiterMemory } = require("rate-limiter-flexible");
-const keys = JSON.parse(require("fs").readFileSync(0));
 const store = new MemoryStore();
 store.init({ windowMs: 60000 });
 const flexible = new RateLimiterMemory({ points: 100, duration: 60 });
@@ -20,6 +19,7 @@ const hits = {
   "rate-limiter-flexible": (key) => flexible.consume(key),
 };
 (async () => {
+  const keys = await require("stream/consumers").json(process.stdin);
   const medians = {};
   for (const [name, hit] of Object.entries(hits)) {
     const times = [];

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tidegate.algorithms.admission import Claim
-from tidegate.gate.claims import Demand, SlotClaim
+from tidegate.gate.claims import Demand, SlotClaim, pace
 from tidegate.gate.matching import Match, RuleSet
 from tidegate.gate.source import Source
 from tidegate.gate.ticket import Ticket
@@ -40,11 +40,7 @@ class Batch:
                 if joint is not claim:
                     joint.cost += claim.cost
                     # A rate function may answer by the part, and their order is the client's.
-                    joint.terms = min(joint.terms, claim.terms, key=_pace)
+                    joint.terms = min(joint, claim, key=pace).terms
             for slot in demand.slots:
                 on_slots[slot[1:]] = min(on_slots.get(slot[1:], slot), slot)  # the lowest cap
         whole.claims, whole.slots = list(on_rates.values()), list(on_slots.values())
-
-
-def _pace(plan: Any) -> float:
-    return float(min(rate.limit / rate.period for rate in plan.rates))

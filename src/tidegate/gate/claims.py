@@ -127,6 +127,11 @@ def _caller(
     return Caller(answers.get("priority", rule.priority), name, room)
 
 
+def pace(claim: Claim) -> float:
+    """Return the cost that a claim's slowest rate allows in a microsecond."""
+    return min([meter.limit / meter.period for meter in claim.terms.meters])
+
+
 def is_preflight(source: Source, native: Any, rules: RuleSet) -> bool:
     """Anyone can dress a request as a preflight, but a browser's has no body and no credential."""
     if not source.header(native, "access-control-request-method"):

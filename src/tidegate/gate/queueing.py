@@ -13,7 +13,7 @@ from tidegate.core.decision import Decision, join
 from tidegate.core.refunds import give_back, settle_soon
 from tidegate.core.waiting.order import Caller
 from tidegate.core.waiting.turns import take_turn, try_now
-from tidegate.gate.claims import SlotClaim
+from tidegate.gate.claims import SlotClaim, pace
 from tidegate.gate.leaving import unless_left
 from tidegate.gate.source import Source
 from tidegate.gate.ticket import release
@@ -45,7 +45,7 @@ async def _take_turns(io: IO, claims: list[Claim], callers: Callers) -> Decision
             if not decision:
                 return decision
             parts += decision.parts
-        for claim in sorted((each for each in claims if each.patience), key=_pace):
+        for claim in sorted((each for each in claims if each.patience), key=pace):
             claim.patience = max(claim.patience - sum(part.due_in() for part in parts), 0)
             part = None if len(claims) == 1 else await try_now(io, [claim])
             if part is None:
@@ -59,10 +59,6 @@ async def _take_turns(io: IO, claims: list[Claim], callers: Callers) -> Decision
     finally:
         for part in parts:
             settle_soon(part, 0)
-
-
-def _pace(claim: Claim) -> float:
-    return min(meter.limit / meter.period for meter in claim.terms.meters)
 
 
 async def take_slots(

@@ -18,9 +18,9 @@ LOOPS = {
 }
 
 
-def overloaded(route, capacity, start=3, end=math.inf, seed=0, loop=None):
+def overloaded(route, capacity, start=3, end=math.inf, seed=0, **options):
     """Half of capacity, and then three times it, of which a tenth has a higher priority."""
-    simulation = Simulation(seed, loop)
+    simulation = Simulation(seed, **options)
     simulation.send(route, capacity / 2, end=start)
     simulation.send(route, capacity * 2.7, start, end)
     simulation.send(route, capacity * 0.3, start, end, priority=1)
@@ -51,6 +51,35 @@ def test_overload_is_served_near_capacity_and_quickly(route, capacity, slowest, 
 def test_a_loop_that_computes_is_capped(loop):
     route = computing(about(0.01))
     assert_copes(overloaded(route, 100, start=1, loop=LOOPS[loop]()), route, 100, 0.05, 5, 8)
+
+
+@pytest.mark.parametrize(
+    ("route", "least", "slowest"),
+    [(computing(about(0.01), query=0.05), 80, 0.45), (Pool(5, about(0.05)), 90, 0.2)],
+)
+def test_a_limiter_in_a_handler_caps_work_that_awaits(route, least, slowest):
+    simulation = overloaded(route, 100, start=1, loop=Loop(), in_rule=False)
+    served, p99 = simulation.run(14).served(route, 8, 14)
+    assert served > least
+    assert p99 < slowest
+
+
+@pytest.mark.parametrize(
+    ("between", "pause", "batch", "work"),
+    [(0.0005, 0, 1, 1e-6), (0.0005, 0, 1, 0.001), (1e-5, 0, 1, 0.005), (1e-4, 0.005, 100, 0.002)],
+)
+def test_tasks_that_start_as_fast_as_the_loop_runs_them_are_no_flood(between, pause, batch, work):
+    simulation = Simulation(0, Loop(), in_rule=False)
+    simulation.start_tasks(computing(about(work)), between, pause, batch)
+    assert simulation.run(4).refused() == 0
+    assert max(request.delay for request in simulation.requests) == 0
+
+
+def test_requests_that_never_run_out_are_not_held_for_good():
+    route, simulation = unlimited(about(1e-6)), Simulation(0, Loop(overhead=0))
+    simulation.start_tasks(route, 0.0001, 0, 1)
+    assert simulation.run(3).refused() == 0
+    assert all(each.latency < 1.5 for each in simulation.requests if each.arrived < 1.5)
 
 
 @pytest.mark.parametrize("loop", LOOPS)

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import threading
+from functools import partial
 
 import httpx
 import pytest
@@ -17,6 +18,7 @@ from tidegate import (
     open_store,
 )
 from tidegate.clients.httpx import AsyncPacedTransport, PacedTransport
+from tidegate.core.waiting import queue
 from tidegate.core.waiting.queue import lines, watchers
 from tidegate.runtime.clock import SYSTEM_CLOCK
 from tidegate.stores.memory.store import MemoryStore
@@ -398,6 +400,44 @@ def test_the_tasks_of_a_stopped_loop_hold_nobody_up():
         assert limiter.throttle("k")
         assert not tasks[-1].done()
     assert not lines
+
+
+@pytest.mark.parametrize("other", ["thread", "loop"])
+@pytest.mark.parametrize("ending", ["stops", "is blocked"])
+@pytest.mark.parametrize("kind", ["rate", "slot"])
+def test_nor_those_who_were_asleep_behind_them_already(monkeypatch, store, kind, ending, other):
+    monkeypatch.setattr(queue, "_BETWEEN_CHECKS", 0.02)
+    limiter, served = Limiter("api", "1/s", store=store), []
+    slots = ConcurrencyLimiter(f"jobs {ending} {other}", 1, store="memory://")
+    held = limiter.hit("k") and slots.acquire("k")
+    wait, await_ = (limiter.throttle, limiter.athrottle)
+    if kind == "slot":
+        wait, await_ = (partial(each, timeout=None) for each in (slots.acquire, slots.aacquire))
+
+    def sleeper():
+        served.append(wait("k") if other == "thread" else asyncio.run(await_("k")))
+
+    def is_served():
+        held.release()
+        store.clock.advance(1)
+        return served
+
+    async def line_up():
+        task = asyncio.create_task(await_("k", priority=1))
+        await asyncio.sleep(0)
+        threading.Thread(target=sleeper, daemon=True).start()
+        await asyncio.to_thread(wait_until, lambda: waiting() == 2, "the other to wait")
+        if ending == "is blocked":
+            wait_until(is_served, "the other to be served")
+        return task
+
+    with asyncio.Runner() as runner:
+        task = runner.run(line_up())
+        wait_until(is_served, "the other to be served")
+        assert served[0] and not task.done()
+    assert not lines
+    if kind == "slot":
+        served[0].release()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

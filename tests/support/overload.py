@@ -96,10 +96,10 @@ class Loop:
 class Simulation:
     """A route is a function of the simulation and of what to call when the request has ended.
 
-    With no `loop`, each request has a thread.
+    With no `loop`, each request has a thread. Without `in_rule`, the app has its own limiter.
     """
 
-    def __init__(self, seed, loop=None):
+    def __init__(self, seed, loop=None, in_rule=True):
         self.random = random.Random(seed)
         self.now = 0.0
         self.loop = loop
@@ -108,6 +108,7 @@ class Simulation:
         with self._running():
             self._limiter = ConcurrencyLimiter(f"simulation {next(_names)}", "auto")
         self.slots = self._limiter.auto
+        self.slots.is_for_requests = in_rule
         self.requests = []
         self._events, self._order, self._line = [], count(), None
 
@@ -143,6 +144,18 @@ class Simulation:
 
         for _ in range(number):
             self.after(0, send)
+
+    def start_tasks(self, route, seconds, pause, batch):
+        """Again and again, a task works for `seconds`, starts some others, and awaits a pause."""
+
+        def step():
+            self.loop.spent += seconds
+            for _ in range(batch):
+                self.requests.append(request := Request(route, self.now, 0, None))
+                self.loop.call_soon(self._arrive, request)
+            self.loop.call_later(pause, step) if pause else self.loop.call_soon(step)
+
+        self.loop.call_soon(step)
 
     def soon(self, action, *arguments):
         if self.loop:
@@ -193,12 +206,12 @@ class Simulation:
             listen()
             self.after(cap.grace(request.priority) if is_last else 0.25, time_out)
             if waiter.line.order.size == 1:
-                self.slots.stir()
+                self.slots.stir(waiter.line)
                 self._poll(waiter.line)
 
     def _poll(self, line):
         if line.order.size:
-            self.soon(self.slots.stir)
+            self.soon(lambda: line.order.size and self.slots.stir(line))
             self.after(0.05, lambda: self._poll(line))
 
     def _finish(self, request):

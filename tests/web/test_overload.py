@@ -16,6 +16,7 @@ from tests.support.overload import engage
 from tests.support.processes import wait_until
 from tidegate import ConcurrencyLimiter, ConfigError, RateLimitExceeded, Rule, observe
 from tidegate.concurrency import auto
+from tidegate.concurrency.gathering import Gathering
 from tidegate.core.waiting import queue
 from tidegate.core.waiting.queue import lines
 from tidegate.integrations.grpc import AsyncRateLimitInterceptor, RateLimitInterceptor
@@ -116,6 +117,32 @@ async def test_a_request_that_finds_no_room_during_the_trial_waits_for_its_end(v
     assert (await request).status_code == status
 
 
+@pytest.mark.parametrize("bound", [{"max_wait": "10ms"}, {"max_wait": "1h", "max_queue": 0}])
+async def test_max_wait_and_max_queue_hold_during_the_trial(bound):
+    rule = Rule("overload", concurrency="auto", max_wait=bound["max_wait"])
+    client, (limiter, _) = client_of(site(rule, max_queue=bound.get("max_queue", 9))), fill()
+    limiter.auto.cap.on_trial = True
+    limiter.auto.cap._trial_ends += 3600
+    assert (await asyncio.wait_for(client.get("/"), 30)).status_code == 503
+
+
+def test_a_cap_is_lifted_with_no_arrival_and_reported_outside_the_queues_lock():
+    heard = []
+
+    def watcher(name, change):
+        if name == "quiet":
+            heard.append((change, queue.guard.lock._is_owned()))
+
+    auto.cap_watchers.append(watcher)
+    try:
+        limiter, _ = fill("quiet")
+        limiter.auto.cap._horizon = limiter.auto.cap._drained = 0
+        wait_until(lambda: len(heard) == 2, "the cap to be lifted")
+    finally:
+        auto.cap_watchers.remove(watcher)
+    assert (heard, limiter.limit) == ([(10, False), (-10, False)], 10_000)
+
+
 async def test_requests_wait_in_the_one_queue_and_every_ending_frees_their_place():
     app = site(Rule("overload", concurrency="auto", max_wait="1m"))
     app.get("/broken")(lambda: 1 / 0)
@@ -197,7 +224,7 @@ def test_a_thread_behind_a_task_whose_loop_stops_is_served():
 
 async def test_a_gathering_that_lost_its_callback_holds_nobody_for_good():
     limiter, now = ConcurrencyLimiter("overload", "auto"), monotonic()
-    limiter.auto._gathering = auto._Gathering(asyncio.get_running_loop(), now, 0, now - 60)
+    limiter.auto._gathering = Gathering(asyncio.get_running_loop(), now, now - 60, False)
     assert await asyncio.wait_for(limiter.aacquire("all"), 30)
 
 
@@ -240,14 +267,17 @@ def test_a_signals_exception_never_leaves_the_queue_locked():
 
 
 async def test_a_loops_long_queue_is_let_through_by_priority_while_the_cap_is_off():
-    limiter, order = ConcurrencyLimiter("overload", "auto"), []
+    order = []
 
-    async def compute(priority):
-        async with limiter.slot("all", priority=priority):
-            order.append(priority)
+    async def compute(scope, receive, send):
+        order.append(scope["rank"])
 
-    await asyncio.gather(*map(compute, range(65)))
-    assert (order, limiter.in_use("all"), lines) == ([*range(61), 64, 63, 62, 61], 0, {})
+    rule = Rule("overload", concurrency="auto", priority=lambda request: request.scope["rank"])
+    app = asgi.RateLimitMiddleware(compute, rule)
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": [], "client": ("::1", 1)}
+    await asyncio.gather(*(app({**scope, "rank": rank}, None, None) for rank in range(65)))
+    assert (order, lines) == ([*range(61), 64, 63, 62, 61], {})
+    assert ConcurrencyLimiter("overload", "auto").in_use("all") == 0
 
 
 async def test_a_queue_that_grows_brings_on_the_cap(monkeypatch, caplog):

@@ -1,11 +1,5 @@
 # Compiled by mypyc.
-"""The slots of an automatic cap, for the threads and event loops of this process.
-
-A busy event loop has its queue in front of it: in unread sockets and, under uvloop, in connections
-that it has yet to accept. So now and then a gathering follows the loop's passes until it is idle.
-If that takes long, those who arrive stand in line until the loop has run out of new ones. Its queue
-then moves into the line, which lets it through in portions, and where it shows like any other.
-"""
+"""The slots of an automatic cap, for the threads and event loops of this process."""
 
 from __future__ import annotations
 
@@ -16,14 +10,15 @@ from typing import Any, Final, final
 
 from tidegate.algorithms.meter import MAX_SPAN
 from tidegate.concurrency.cap import Cap
+from tidegate.concurrency.gathering import Gathering
 from tidegate.concurrency.onset import Onset
 from tidegate.concurrency.slot import MAX_SLOTS, Slot, as_rate
 from tidegate.core.announce import announce, observers
 from tidegate.core.plans import Plan
 from tidegate.core.waiting.order import Caller
-from tidegate.core.waiting.queue import Waiter, guard, lines
+from tidegate.core.waiting.queue import Line, Waiter, guard, lines
 from tidegate.failover.flags import OVERLOADED
-from tidegate.runtime.background import HAS_THREADS
+from tidegate.runtime.background import HAS_THREADS, Background
 from tidegate.runtime.cache import Cache
 from tidegate.runtime.clock import SECOND, SYSTEM_CLOCK
 from tidegate.runtime.io import IO, on_event_loop, running_loop
@@ -33,17 +28,12 @@ cap_watchers: Final[list[Callable[[str, int], None]]] = []
 """Each hears of a limit's name, and by how much its cap has moved. One that is off counts as 0."""
 
 _lock: Final = guard.lock  # compiled code is slow to look it up
+_reports: Final = Background("tidegate-caps")
 
 _POLL: Final = SECOND // 20
 _BETWEEN_GATHERINGS: Final = 0.25
+_BETWEEN_REPORTS: Final = 1
 _BETWEEN_TRIALS: Final = 10
-_SPARED: Final = 60
-"""While the cap is off, nobody is held back until so many have come with no rest for the loop."""
-_PASSES: Final = 6
-"""A new connection takes up to five passes of the loop to reach the app."""
-_SLOW_PASS: Final = 0.002
-_SLOW_PASSES_UNDER_CAP: Final = 2
-"""The first may be that of the portion just let through. A second is that of other work."""
 _PORTION: Final = 0.05
 """The seconds of traffic that are let through between two gatherings, while the cap is off."""
 _MOST_PORTIONS: Final = 40
@@ -53,34 +43,25 @@ _LOST: Final = 5
 
 
 @final
-class _Gathering:
-    """Ends after some passes of a loop that bring nobody, or that show it to have other work."""
-
-    def __init__(self, loop: Any, since: float, spared: int, now: float) -> None:
-        self.loop = loop
-        self.since = since
-        """The earliest time at which those whom it brings may have been sent."""
-        self.spared = spared
-        """How many more it lets pass, before it holds any."""
-        self.began = self.last_pass = now
-        self.quiet = self.slow = 0
-
-
-@final
 class AutoSlots:
     def __init__(self, name: str) -> None:
         self.name = name
         self.line = name, "auto"
         self.cap: Cap | None = None
         self.in_use = 0
+        self.is_for_requests = False
+        """Whether a rule uses it. If not, those who arrive may be tasks that the loop starts by
+        itself, which come faster when they are held, so none is held unless there is a cap."""
+        self.size = self.reported = 0
+        """The cap, which is 0 while it refuses nothing, and what it was last reported to be."""
         self._onset = Onset(monotonic())
-        self._size = 0
-        """The cap as it was last reported, or 0 if it refused nothing."""
-        self._gathering: _Gathering | None = None
+        self._longest = 0
+        """The most who have stood in line, since it was last empty."""
+        self._gathering: Gathering | None = None
         self._next_gathering = self._capped_until = self._last_arrival = self._last_end = 0.0
 
     def limit(self) -> int:
-        return min(self._size or MAX_SLOTS, MAX_SLOTS)
+        return min(self.size or MAX_SLOTS, MAX_SLOTS)
 
     def enter(self, slot: AutoSlot, io: IO) -> bool:
         """Give the slot room or refuse it. Returns True if it has to stand in line instead."""
@@ -97,11 +78,12 @@ class AutoSlots:
             return may_wait and not slot.is_held
 
     def _weigh(self, slot: AutoSlot, io: IO, may_wait: bool, now: float) -> None:
-        if io.blocking or not may_wait:
+        if io.blocking or not (may_wait and self._gathers()):
             self._judge(may_wait, now)
         waiting = self._waiting()
         if (cap := self.cap) is not None:
-            cap.note_arrival(waiting, now)
+            cap.note_line(waiting, now)
+            cap.note_arrival(now)
             self._review(cap, now)
         if not may_wait:
             self._take(slot, now)
@@ -126,15 +108,42 @@ class AutoSlots:
                     # Work that never awaits must leave the loop time to gather.
                     gathering = self._own_gathering()
                     if gathering is None or slot.start < gathering.began:
-                        self._hand_over(0.0)
+                        self._hand_over()
 
-    def stir(self) -> None:
-        """Let waiters through, unless a gathering is about to."""
+    def stir(self, line: Line) -> None:
+        """Let a line's waiters through, unless a gathering is about to."""
         with _lock:
+            lines[self.line] = line  # if there are two, they take turns
             if self._gathering is not None and monotonic() - self._gathering.last_pass > _LOST:
                 self._gathering = None
             if self._own_gathering() is None:
-                self._hand_over(0.0)
+                self._hand_over()
+            # Some may have joined before there was a cap, or before it passed its trial.
+            if (cap := self.cap) is not None and line.state != (cap, cap.on_trial):
+                line.state = cap, cap.on_trial
+                for waiter in line.order.entries():
+                    waiter.item.limit_wait(waiter, cap)
+
+    def report(self) -> None:
+        """Tell of a change in the cap. This runs others' code, so the lock must not be held."""
+        with _lock:
+            before, size, self.reported = self.reported, self.size, self.size
+        if size:
+            _reports.later(_BETWEEN_REPORTS, self._look_again, self)
+        if size and not before:
+            log.warning("%r finds this process overloaded, and caps its work", self.name)
+        elif before and not size:
+            log.warning("%r finds the overload over, and lifts its cap", self.name)
+        for watcher in cap_watchers if size != before else []:
+            watcher(self.name, size - before)
+
+    async def _look_again(self, io: IO) -> None:
+        """An overload can end with no arrival after it."""
+        with _lock:
+            if (cap := self.cap) is not None:
+                cap.note_line(self._waiting(), now := monotonic())
+                self._review(cap, now)
+        self.report()
 
     def _waiting(self) -> int:
         line = lines.get(self.line) if lines else None
@@ -147,38 +156,33 @@ class AutoSlots:
         if overload is not None and not (cap and cap.on_trial):
             self.cap = Cap(overload, now, on_trial=cap is None and may_wait)
 
-    def _own_gathering(self) -> _Gathering | None:
+    def _own_gathering(self) -> Gathering | None:
         gathering = self._gathering
         return gathering if gathering is not None and gathering.loop is running_loop() else None
 
+    def _gathers(self) -> bool:
+        return self.is_for_requests or self.cap is not None
+
     def _gather(self, loop: Any, now: float, pause: float = 0.0) -> None:
-        if loop is not None and self._own_gathering() is None:
+        if loop is not None and self._own_gathering() is None and self._gathers():
             since = self._last_arrival if now - self._last_end < _PORTION else now
-            spared = 0 if self.cap or self._waiting() else _SPARED
-            self._gathering = _Gathering(loop, since, spared, now)
+            self._gathering = Gathering(loop, since, now, not (self.cap or self._waiting()))
             self._next_gathering = now + _BETWEEN_GATHERINGS
             loop.call_later(pause, self._note_pass, self._gathering)
 
-    def _note_pass(self, gathering: _Gathering) -> None:
+    def _note_pass(self, gathering: Gathering) -> None:
         now = monotonic()
         took, gathering.last_pass = now - gathering.last_pass, now
-        gathering.quiet = 0 if took > _SLOW_PASS else gathering.quiet + 1
-        gathering.slow += int(took > _SLOW_PASS and not gathering.spared)
-        most_slow = _SLOW_PASSES_UNDER_CAP if self.cap else _PASSES
-        if (
-            gathering is self._gathering
-            and gathering.quiet < _PASSES
-            and gathering.slow < most_slow
-        ):
+        if gathering is self._gathering and gathering.goes_on(took, self.cap is not None):
             gathering.loop.call_soon(self._note_pass, gathering)
             return
         with _lock:
             if self._gathering is gathering:
                 self._gathering = None
             self._judge(True, now)  # only now is all of a loop's queue in sight
-            self._hand_over(2 * _PASSES * took)  # the next gathering may be as slow
+            self._hand_over(2 * gathering.next_may_last(took))
 
-    def _hand_over(self, least_portion: float) -> None:
+    def _hand_over(self, least_portion: float = 0.0) -> None:
         """Let waiters through: on a loop in portions, as those that start together end together.
 
         Work that awaits and then computes would block the loop all at once, and then leave it idle.
@@ -186,18 +190,20 @@ class AutoSlots:
         line, now, loop, cap = lines.get(self.line), monotonic(), running_loop(), self.cap
         if line is None:
             return
-        if loop is None:
+        if loop is None or not self._gathers():
             portion = line.order.size
         elif cap is not None:
             portion = cap.portion() - line.leaving
         else:
-            line.state = longest = max(line.state or 0, line.order.size)
+            self._longest = max(self._longest, line.order.size)
             arriving = self._onset.arrival_rate(now) * max(_PORTION, least_portion)
-            portion = round(max(arriving, longest / _MOST_PORTIONS, 1))
+            portion = round(max(arriving, self._longest / _MOST_PORTIONS, 1))
         served = 0
         while served < portion and (first := line.order.first()) and self._take(first.item, now):
             line.serve(first)
             served += 1
+        if not line.order.size:
+            self._longest = 0
         if cap is None and line.order.size:
             self._gather(loop, now, _PAUSE)
         elif cap is not None and served >= min(portion, 1):
@@ -221,15 +227,7 @@ class AutoSlots:
         self.cap = cap if cap.is_needed else None
         if cap.on_trial and not cap.is_needed:
             self._onset.excused_until = now + _BETWEEN_TRIALS
-        before, self._size = self._size, cap.size() if cap.is_needed and not cap.on_trial else 0
-        if self._size == before:
-            return
-        if not before:
-            log.warning("%r finds this process overloaded, and caps its work", self.name)
-        elif not self._size:
-            log.warning("%r finds the overload over, and lifts its cap", self.name)
-        for watcher in cap_watchers:
-            watcher(self.name, self._size - before)
+        self.size = cap.size() if cap.is_needed and not cap.on_trial else 0
 
 
 @final
@@ -254,6 +252,8 @@ class AutoSlot(Slot):
     async def take(self, io: IO) -> int:
         self._asked, slots = True, self._slots
         waited = await self._wait(io) if slots.enter(self, io) else 0
+        if slots.size != slots.reported:
+            slots.report()
         plan, limit = self.plan, slots.limit()
         if limit != plan.capacity:
             rates = (as_rate(limit, plan.meters[0].period),)
@@ -265,23 +265,28 @@ class AutoSlot(Slot):
             announce(self.decision)
         return waited
 
+    def limit_wait(self, waiter: Waiter, cap: Cap) -> None:
+        """Give it a deadline, and a place in the room. With no timeout, it waits out a trial."""
+        if self._patience or not cap.on_trial:
+            waiter.caller.room = self.caller.room
+            grace = round(cap.grace(self.caller.priority) * SECOND)
+            waiter.stay_until(max(self._patience, waiter.now() - waiter.since + grace))
+
     async def _wait(self, io: IO) -> int:
-        """Stand in line. There is a deadline only once a cap has passed its trial."""
+        """Stand in line. While there is no cap, that is only for a turn on a busy loop."""
         slots, caller = self._slots, Caller(self.caller.priority, self.caller.tenant)
-        waiter = Waiter(io, SYSTEM_CLOCK, caller, 0)
-        waiter.item, interrupted, deadline = self, True, MAX_SPAN
-        waiter.join(slots.line, 1)
+        waiter = Waiter(io, SYSTEM_CLOCK, caller, MAX_SPAN)
+        waiter.item, interrupted = self, True
+        with _lock:
+            waiter.join(slots.line, 1)
+            if slots.cap is not None:
+                self.limit_wait(waiter, slots.cap)
         try:
-            while waiter.waiting and (waited := waiter.now() - waiter.since) < deadline:
-                if deadline == MAX_SPAN and (cap := slots.cap) is not None and not cap.on_trial:
-                    caller.room, grace = self.caller.room, cap.grace(caller.priority)
-                    deadline = max(self._patience, waited + round(grace * SECOND))
-                waiter.stay_until(min(deadline, waited + 5 * _POLL))
-                while await waiter.turn():
-                    slots.stir()  # work that stops counting makes room, and tells nobody
-                    if self.is_held or not waiter.patience():
-                        break
-                    await waiter.rest(min(waiter.patience(), _POLL))
+            while await waiter.turn():
+                slots.stir(waiter.line)  # work that stops counting makes room, and tells nobody
+                if self.is_held or not waiter.patience():
+                    break
+                await waiter.rest(min(waiter.patience(), _POLL))
             interrupted = False
         finally:
             waiter.leave()

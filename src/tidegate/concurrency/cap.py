@@ -76,13 +76,14 @@ class Cap:
         usual = self._latency / 2 + 2 / self.throughput
         return 3 * usual if priority > self._marginal else usual
 
-    def note_arrival(self, waiting: int, now: float) -> None:
+    def note_line(self, waiting: int, now: float) -> None:
         if waiting:
             self._last_full = now
+        self.is_needed &= now - max(self._last_full, self._drained) <= 4 * self._horizon
+
+    def note_arrival(self, now: float) -> None:
         seconds = now - self._round_began
-        if now - max(self._last_full, self._drained) > 4 * self._horizon:
-            self.is_needed = False
-        elif seconds > max(_SHORTEST_ROUND, 2 * self._latency) and self._admitted >= _SAMPLES:
+        if seconds > max(_SHORTEST_ROUND, 2 * self._latency) and self._admitted >= _SAMPLES:
             if not self.on_trial:
                 self._end_round(seconds)
             self._arrived = self._admitted = self._ended = 0

@@ -104,7 +104,7 @@ class LeasedSlot(Slot):
     async def _wait(self, io: IO) -> int:
         where, failure = self._where, None
         waiter = Waiter(io, where.store.clock, self.caller, self._patience, real_time=True)
-        line = waiter.join(where.line(self.plan.capacity), 1)
+        waiter.join(where.line(self.plan.capacity), 1)
         try:
             await self._stand_in_line(waiter)
         except BaseException as error:  # compiled code cannot await in `finally`
@@ -112,16 +112,17 @@ class LeasedSlot(Slot):
         was_last = waiter.leave()
         if waiter.served:
             (self._hold if failure is None else self._give_up)(waiter.item)
-        elif was_last and line.state:
-            await self.plan.failover.let_go(io, where.dropping(line.state), 0, SECOND)
+        elif was_last and (ticket := waiter.line.state):
+            await self.plan.failover.let_go(io, where.dropping(ticket), 0, SECOND)
         if failure is not None:
             raise failure
         return waiter.now() - waiter.since
 
     async def _stand_in_line(self, waiter: Waiter) -> None:
         """The lead asks the store for all of its line. A release here wakes it at once."""
-        line, limit, pause = waiter.line, self.plan.capacity, _QUICKEST_POLL
+        limit, pause = self.plan.capacity, _QUICKEST_POLL
         while await waiter.turn():
+            line = waiter.line
             # One ticket stands for all of these waiters in the store's line.
             line.state = line.state or leases.ticket_for(limit, self._token)
             wanted = min(line.order.size, limit, _MOST_AT_ONCE)

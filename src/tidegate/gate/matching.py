@@ -57,6 +57,8 @@ class BoundRule:
         except ConfigError as error:
             raise ConfigError(f"rule {rule.name!r}: {error}") from None
         self.auto: AutoSlots | None = None if self.slots is None else self.slots.auto
+        if self.auto is not None:
+            self.auto.is_for_requests = True
         self.plans = None if self.limiter is None else self.limiter.plans
         self.header = rule.key if isinstance(rule.key, HeaderKey) else None
         self.functions = list(rule.functions.items())

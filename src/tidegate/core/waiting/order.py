@@ -90,6 +90,10 @@ class FairOrder(Generic[E]):
             heappop(self._turns)
         return None
 
+    def entries(self) -> list[E]:
+        tenants = [each for level in self._levels.values() for each in level.tenants.values()]
+        return [entry for each in tenants for entry in each.entries.values()]  # type: ignore[misc]
+
     def remove(self, entry: E, served: bool = False) -> None:
         caller = entry.caller
         level = self._levels[caller.priority]

@@ -2,18 +2,21 @@
 """The one queue of this process, in which threads and tasks wait for rates, slots and pauses.
 
 Those who wait for one thing stand in a line. Its first, the lead, asks for that thing and sleeps
-on a timer. The rest sleep until they are woken, or their time is up.
+on a timer. The rest sleep until they are woken, or their time is up. Those who cannot count on a
+line's tasks, as their event loop stands still, start another line, as another process would.
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic_ns
 from typing import Any, Final, final
 
 from tidegate.algorithms.meter import MAX_SPAN
 from tidegate.core.waiting.order import Caller, Entry, FairOrder
+from tidegate.runtime.background import Background
 from tidegate.runtime.clock import SECOND, SYSTEM_CLOCK, Clock, ring
 from tidegate.runtime.forks import ForkSafe
 from tidegate.runtime.io import IO, running_loop
@@ -22,6 +25,8 @@ from tidegate.runtime.native import mypyc_attr
 _FAKE_CLOCK_POLL: Final = SECOND // 20
 _LONGEST_REST: Final = 5 * SECOND
 """Nothing tells a lead of an override or a reset, so on the real clock it looks this often."""
+_BETWEEN_CHECKS = 1.0
+_checks: Final = Background("tidegate-queue")
 
 Name = tuple[str, object]
 """A limit's name, and what of it is waited for."""
@@ -72,7 +77,9 @@ class Line:
         self.leaving = 0
         """How many have ended their wait, and have yet to run. No new lead may overtake them."""
         self.loops: dict[Any, int] = {}
-        """How many of its waiters each event loop has."""
+        """How many of its waiters each event loop has. Threads count under None."""
+        self._unanswered: dict[Any, int] = {}
+        """How many checks in a row each event loop has yet to answer."""
         self.state: Any = None
         """What one lead leaves to the next."""
 
@@ -104,8 +111,28 @@ class Line:
 
     def is_stuck_for(self, io: IO) -> bool:
         """Return whether it has tasks that cannot run while the caller waits."""
-        blocked = running_loop() if io.blocking and self.loops else None
-        return any(loop is blocked or not loop.is_running() for loop in self.loops)
+        own = running_loop()
+        for loop in self.loops:
+            if loop is None or (loop is own and not io.blocking):
+                continue
+            if loop is own or not loop.is_running() or self._unanswered.get(loop, 0) > 1:
+                return True
+        return False
+
+    async def check(self, io: IO) -> None:
+        """Wake those who sleep behind an event loop that has stopped, or is blocked."""
+        with guard.lock:
+            if len(self.loops) < 2:
+                return
+            for loop in filter(None, self.loops):
+                self._unanswered[loop] = self._unanswered.get(loop, 0) + 1
+                with suppress(RuntimeError):  # it is closed
+                    loop.call_soon_threadsafe(self._unanswered.pop, loop, 0)
+            if self.is_stuck_for(io):
+                for waiter in self.order.entries():
+                    waiter.wake()
+                return
+        _checks.later(_BETWEEN_CHECKS, self.check, self)
 
 
 @final
@@ -113,7 +140,8 @@ class Waiter(Entry):
     """One call in one line: `join`, `turn` until it is served, and in the end always `leave`.
 
     Times are microseconds from its making. With `real_time`, it waits for work and not for the
-    clock, so it never moves a fake one, and its patience also runs out in real time.
+    clock, so it never moves a fake one, and its patience also runs out in real time. Its `line`
+    can be another after any `turn`.
     """
 
     line: Line
@@ -145,45 +173,38 @@ class Waiter(Entry):
         on_fake = 0 if self._fake is None else self._fake.time_ns() // 1000 - self._fake_since
         return max(self._patience - max(self.now() - self.since, on_fake), 0)
 
-    def join(self, name: Name, cost: int) -> Line:
+    def join(self, name: Name, cost: int) -> None:
         self.cost = cost
         with guard.lock:
-            line = lines.get(name)
-            if line is None or line.is_stuck_for(self.io):
-                line = lines[name] = Line(name)  # the other goes on, as another process's would
-            self.line = line
-            if self._loop is not None:
-                line.loops[self._loop] = line.loops.get(self._loop, 0) + 1
-            line.order.add(self)
-            line.appoint()
+            self._enter(name)
         for watcher in watchers:
             watcher(name[0], 1, 0.0)
-        return line
 
     def stay_until(self, patience: int) -> None:
-        """Take a new patience, and leave a line that is stuck or replaced for the live one."""
-        self._patience, line = patience, self.line
-        with guard.lock:
-            if self.waiting and (lines.get(line.name) is not line or line.is_stuck_for(self.io)):
-                self.leave()
-                self.waiting, self.room = True, None
-                self.join(line.name, self.cost)
+        self._patience = patience
+        self.wake()
 
     async def turn(self) -> bool:
         """Wait to lead. Returns False once it is served, turned away or out of patience."""
-        line = self.line
         while True:
             with guard.lock:
                 self._enter_room()
-                self._woken = False
+                line = self.line
                 if line.lead is self and line.order.first() is not self:
                     line.lead = None
                     line.appoint()
                 if not self.waiting:
                     return False
-                if line.lead is self or not (left := self.patience()):
-                    return line.lead is self
-                bell = self._new_bell()
+                if len(line.loops) > 1 and line.lead is not self and line.is_stuck_for(self.io):
+                    line.order.remove(self)
+                    self._exit()
+                    line = self._enter(line.name)
+                self._woken, left = False, self.patience()
+                bell = self._new_bell() if left and line.lead is not self else None
+            if len(line.loops) > 1:
+                _checks.later(_BETWEEN_CHECKS, line.check, line)
+            if bell is None:
+                return line.lead is self
             if left < MAX_SPAN:
                 # Nothing wakes it when a fake clock is moved.
                 left = left if self._fake is None else min(left, _FAKE_CLOCK_POLL)
@@ -208,11 +229,7 @@ class Waiter(Entry):
             self._bell = None
             line.serve(self, False)
             line.leaving -= 1
-            if self._loop is not None and (others := line.loops.pop(self._loop) - 1):
-                line.loops[self._loop] = others
-            if line.lead is self:
-                line.lead = None
-            line.appoint()
+            self._exit()
             last = not (line.order.size or line.leaving)
             if last and lines.get(line.name) is line:
                 del lines[line.name]
@@ -228,6 +245,24 @@ class Waiter(Entry):
             ring(bell)
         elif bell is not None and not bell.get_loop().is_closed():
             bell.get_loop().call_soon_threadsafe(ring, bell)
+
+    def _enter(self, name: Name) -> Line:
+        line = lines.get(name)
+        if line is None or line.is_stuck_for(self.io):
+            line = lines[name] = Line(name)
+        self.line = line
+        line.loops[self._loop] = line.loops.get(self._loop, 0) + 1
+        line.order.add(self)
+        line.appoint()
+        return line
+
+    def _exit(self) -> None:
+        line = self.line
+        if others := line.loops.pop(self._loop) - 1:
+            line.loops[self._loop] = others
+        if line.lead is self:
+            line.lead = None
+        line.appoint()
 
     def _new_bell(self) -> Any:
         self._bell = threading.Event() if self._loop is None else self._loop.create_future()

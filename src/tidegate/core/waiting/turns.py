@@ -92,12 +92,13 @@ async def take_turn(io: IO, claim: Claim, caller: Caller) -> Decision:
     waiter = Waiter(io, failover.store.clock, caller, claim.patience)
     waiter.item = claim
     with guard.lock:
-        line = waiter.join(line_for(claim), claim.cost)
-        booking = line.state = line.state or _Booking()
+        waiter.join(line_for(claim), claim.cost)
+        booking = _booking_of(waiter)
         wait = booking.foresee(waiter, claim) if claim.patience < MAX_SPAN else 0
     in_time, interrupted = wait <= claim.patience, True
     try:
         while in_time and await waiter.turn():
+            booking = _booking_of(waiter)
             if booking.place is None:
                 if (refusal := await booking.book(waiter, claim)) is not None:
                     return refusal
@@ -106,7 +107,7 @@ async def take_turn(io: IO, claim: Claim, caller: Caller) -> Decision:
         interrupted = False
     finally:
         if waiter.leave():
-            booking.close(0)
+            _booking_of(waiter).close(0)
         if waiter.served and interrupted:
             settle_soon(waiter.item, 0)
     if waiter.served:
@@ -230,6 +231,12 @@ class _Booking:
                 )
                 line.serve(first)
         return used
+
+
+def _booking_of(waiter: Waiter) -> _Booking:
+    booking: _Booking = waiter.line.state or _Booking()
+    waiter.line.state = booking
+    return booking
 
 
 def _fits(claim: Claim, place: Decision, used: int) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import grpc
@@ -197,6 +198,36 @@ async def test_a_refusal_raised_in_a_stream_ends_it(service):
     async with service("9/day", work, on_refusal=lambda *_: "buy more") as channel:
         refused = await call(channel, "unary_stream")
     assert (refused.code(), refused.details()) == (Code.RESOURCE_EXHAUSTED, "buy more")
+
+
+@pytest.mark.parametrize("ending", ["finished", "cancelled", "failed"])
+async def test_a_stream_that_calls_back_holds_its_slot_and_no_thread(ending):
+    senders = []
+
+    def watch(request, context, send):
+        senders.append(send)
+        send(threading.current_thread().name.encode())
+        if ending == "failed":
+            context.abort(Code.NOT_FOUND, "no such thing")
+
+    watch.experimental_non_blocking = True
+    watch.experimental_thread_pool = ThreadPoolExecutor(1, "own")
+    rules = [Rule("streams", concurrency=1), Rule("failures", "9/day", count="failures")]
+    methods = {"unary_stream": grpc.unary_stream_rpc_method_handler(watch)}
+    async with (
+        on_grpc(RateLimitInterceptor(rules), methods) as address,
+        grpc.aio.insecure_channel(address, NO_PROXY) as channel,
+    ):
+        stream = start(channel, "unary_stream", b"x")
+        assert await stream.read() == b"own_0"
+        if ending != "failed":
+            assert (await call(channel, "unary_stream")).code() == Code.RESOURCE_EXHAUSTED
+            stream.cancel() if ending == "cancelled" else senders[0](None)
+        codes = {"finished": Code.OK, "cancelled": Code.CANCELLED, "failed": Code.NOT_FOUND}
+        assert await stream.code() == codes[ending]
+        await until(lambda: is_free("streams"))
+    watch.experimental_thread_pool.shutdown()
+    assert Limiter("failures", "9/day").peek("127.0.0.1").remaining == 8 + (ending == "finished")
 
 
 async def test_a_failure_that_a_sync_handler_cannot_report_earns_no_refund():

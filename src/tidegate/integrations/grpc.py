@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from asyncio import current_task
-from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, aclosing
 from datetime import timedelta
 from inspect import isasyncgenfunction, iscoroutinefunction
 from math import ceil
@@ -109,6 +109,24 @@ def _limited(gate: Gate, path: str, handler: Any, task: Any = None) -> Any:
         except Refused as refused:
             context.abort(*_status(refused, context))
 
+    def calls_back(request: Any, context: Any, send: Callable[[Any], None]) -> None:
+        """Its stream outlives it, until None is sent or the client leaves."""
+
+        def send_or_end(response: Any) -> None:
+            if response is None:
+                entered.ticket.close(entered.outcome(None))
+            send(response)
+
+        try:
+            with ExitStack() as if_it_fails:
+                entered = if_it_fails.enter_context(call(request, context))
+                behaviour(request, context, send_or_end)
+                if_it_fails.pop_all()
+        except Refused as refused:
+            context.abort(*_status(refused, context))
+        if not context.add_callback(entered.ticket.close):  # the call is over already
+            entered.ticket.close()
+
     async def areturns(request: Any, context: Any) -> Any:
         try:
             async with call(request, context):
@@ -129,6 +147,11 @@ def _limited(gate: Gate, path: str, handler: Any, task: Any = None) -> Any:
         limited = areturns
     elif isasyncgenfunction(behaviour):
         limited = ayields
+    elif task is None:  # only a sync server reads these marks
+        if handler.response_streaming and getattr(behaviour, "experimental_non_blocking", False):
+            limited = calls_back
+            limited.experimental_non_blocking = True
+        limited.experimental_thread_pool = getattr(behaviour, "experimental_thread_pool", None)
     make = getattr(grpc, f"{kind}_rpc_method_handler")
     return make(limited, handler.request_deserializer, handler.response_serializer)
 

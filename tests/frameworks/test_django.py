@@ -78,8 +78,9 @@ def test_so_is_a_rules_and_sync_middleware_is_not_taken_for_wsgi(cleanup, is_asy
         MIDDLEWARE=[DJANGO_MIDDLEWARE, f"{__name__}.sync_only"],
         TIDEGATE={"rules": Rule("site", concurrency="auto")},
     )
+    at_start_up = caplog.text.count("'site' has concurrency='auto'")
     assert client.statuses(2) == [200, 200]
-    assert caplog.text.count("'site' has concurrency='auto'") == (not is_async)
+    assert at_start_up == caplog.text.count("'site' has concurrency='auto'") == (not is_async)
 
 
 @both_servers

@@ -6,7 +6,9 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from inspect import currentframe
 from io import BytesIO
+from traceback import walk_stack
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,6 +18,7 @@ from django.conf import settings
 from django.contrib.staticfiles import finders
 from django.core.exceptions import SuspiciousFileOperation
 from django.core.handlers.asgi import ASGIRequest
+from django.core.handlers.wsgi import WSGIHandler
 from django.utils._os import safe_join
 
 from tidegate.gate.gate import NOT_EXEMPT, UNLESS_NAMED, Gate
@@ -35,14 +38,12 @@ class RateLimitMiddleware:
         if self._is_async:
             markcoroutinefunction(self)
         conf.site()  # so that a wrong setting stops the server from starting
-        self._is_first = True
+        # Only the handler that builds it shows the server, as ASGI runs sync middleware too.
+        if WSGIHandler.__init__.__code__ in (each.f_code for each, _ in walk_stack(currentframe())):
+            conf.gate().warn_of_hidden_queue()
         self._static = urlsplit(settings.STATIC_URL or "").path.rstrip("/") + "/"
 
     def __call__(self, request: Any) -> Any:
-        if self._is_first:  # only a request shows the server, as ASGI runs sync middleware too
-            self._is_first = False
-            if "wsgi.version" in request.META:
-                conf.gate().warn_of_hidden_queue()
         is_static = self._static != "/" and request.path.startswith(self._static)
         exempt = UNLESS_NAMED if is_static and self._names_a_file(request) else NOT_EXEMPT
         io, view = AWAITING if self._is_async else BLOCKING, partial(self.get_response, request)

@@ -200,6 +200,24 @@ def teapot(request, *_):
 
 
 @both_servers
+def test_an_answer_that_is_no_response_is_named(cleanup, is_async, caplog):
+    setting = {"rules": "0/minute", "on_refusal": lambda request, decision: ("Later", 429)}
+    client = django_client([], cleanup, is_async, MIDDLEWARE=[DJANGO_MIDDLEWARE], TIDEGATE=setting)
+    assert client.get().status_code == 500
+    assert "on_refusal returned ('Later', 429); return a dict" in caplog.text
+
+
+async def test_a_page_for_refused_requests_does_not_fail_a_refused_handshake(cleanup):
+    sent, connecting = asyncio.Queue(), asyncio.Queue()
+    connecting.put_nowait({"type": "websocket.connect"})
+    django_client([], cleanup, TIDEGATE={"rules": "0/minute", "on_refusal": teapot})
+    scope = {"type": "websocket", "path": "/", "headers": [], "client": (PEER, 1)}
+    scope["extensions"] = {"websocket.http.response": {}}
+    await WebSocketMiddleware(None)(scope, connecting.get, sent.put)
+    assert sent.get_nowait()["status"] == 429
+
+
+@both_servers
 def test_on_refusal_may_return_a_template_that_uses_the_database(cleanup, users, is_async):
     def page(request, decision):
         template = DjangoTemplates({"NAME": "", "DIRS": [], "APP_DIRS": False, "OPTIONS": {}})

@@ -69,6 +69,13 @@ async def test_aiohttps_own_errors_count_and_a_refusal_may_be_its_response():
         assert (await replies[2].text(), "Retry-After" in replies[2].headers) == ("a&b", True)
 
 
+async def test_a_custom_refusal_that_cannot_be_sent_is_an_error(caplog):
+    app = app_with(address, "0/day", on_refusal=lambda request, decision: ("Later", 429))
+    async with client_of(app) as client:
+        assert (await client.get("/")).status == 500
+    assert "on_refusal returned ('Later', 429); return a dict" in caplog.text
+
+
 async def test_a_sub_app_follows_the_proxies_and_every_forwarded_line_is_read():
     app = app_with(address, Rule("outer", "9/day"), trusted_proxies="loopback")
     app.add_subapp("/sub", app_with(address, Rule("inner", "5/day")))

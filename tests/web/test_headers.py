@@ -2,6 +2,7 @@ import json
 import pickle
 
 import http_sf
+import pydantic
 import pytest
 import starlette.responses
 import werkzeug
@@ -232,6 +233,18 @@ def test_a_custom_refusal_is_never_a_success(site, given, sent, bare):
 
     app = site("0/minute", on_refusal=on_refusal)
     assert app.get()[::2] == (sent, b"Slow down")
+
+
+class Problem(pydantic.BaseModel):
+    status_code: int = 429
+
+
+@pytest.mark.parametrize("answer", [("Later", 429), Problem(), False], ids=repr)
+def test_a_custom_refusal_that_cannot_be_sent_is_an_error(site, answer):
+    app = site("0/minute", on_refusal=lambda request, decision: answer)
+    with pytest.raises(TypeError, match=r"on_refusal returned .+; return a dict, text") as raised:
+        app.get()
+    assert repr(answer) in str(raised.value)
 
 
 def test_a_browser_that_a_login_guard_refuses_gets_a_page(site, tidegate_clock):

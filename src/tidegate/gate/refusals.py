@@ -97,6 +97,13 @@ class Refusal:
             if hasattr(answer, "status_code"):
                 self.custom.status_code = self.status_over(self.custom.status_code)
 
+    def reject_custom(self, wanted: str) -> None:
+        """Raise if there is a `custom`, for an adapter that has found no way to send it."""
+        if self.custom is not None:
+            raise TypeError(
+                f"on_refusal returned {self.custom!r}; return a dict, text, {wanted} or None"
+            )
+
     def _problem(self) -> bytes:
         kind, title = _PROBLEMS.get(self.status, ("", _TITLES[self.status]))
         problem: dict[str, object] = {

@@ -67,6 +67,7 @@ def _render(refusal: Refusal) -> web.StreamResponse:
     if isinstance(refusal.custom, web.StreamResponse):
         refusal.custom.set_status(refusal.status_over(refusal.custom.status))
         return refusal.custom
+    refusal.reject_custom("an aiohttp response")
     headers = {"Content-Type": refusal.content_type}
     return web.Response(status=refusal.status, body=refusal.body, headers=headers)
 

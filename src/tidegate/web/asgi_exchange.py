@@ -159,6 +159,9 @@ async def send_refusal(refusal: Refusal, more: Lines, scope: Any, receive: Any, 
         elif callable(refusal.custom):
             await refusal.custom({"method": "GET", **scope, "type": "http"}, receive, send_http)
         else:
+            # Django's response, say, is right for the app's own requests, but is no ASGI app.
+            if not hasattr(refusal.custom, "headers"):
+                refusal.reject_custom("a response")
             headers = [
                 (b"content-type", refusal.content_type.encode()),
                 (b"content-length", b"%d" % len(refusal.body)),

@@ -98,8 +98,9 @@ def _send_refusal(
         line = status if refusal.status_over(code) == code else refusal.status_line
         return start_response(line, headers, *exc_info)
 
-    if refusal.custom is not None:
+    if callable(refusal.custom):
         return refusal.custom(environ, start)  # type: ignore[no-any-return]
+    refusal.reject_custom("a WSGI response")
     headers = [("Content-Type", refusal.content_type), ("Content-Length", str(len(refusal.body)))]
     start(refusal.status_line, headers)
     return [] if environ.get("REQUEST_METHOD") == "HEAD" else [refusal.body]

@@ -8,7 +8,7 @@ from typing import Any
 
 from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
 from django.db import connections
-from django.http import Http404, HttpResponse
+from django.http import Http404, HttpResponse, HttpResponseBase
 
 from tidegate.gate.refusals import Refusal
 from tidegate.gate.ticket import Ticket
@@ -18,8 +18,9 @@ _STATUSES = {Http404: 404, PermissionDenied: 403, BadRequest: 400, SuspiciousOpe
 
 
 def response_for(refusal: Refusal) -> Any:
-    if refusal.custom is not None:
+    if isinstance(refusal.custom, HttpResponseBase):
         return refusal.custom
+    refusal.reject_custom("a Django response")
     return HttpResponse(refusal.body, refusal.content_type, refusal.status)
 
 

@@ -185,6 +185,24 @@ def test_threads_wait_too_and_a_wait_can_run_out():
     assert taken[0] and not taken[0].decision.overloaded
 
 
+def test_all_threads_that_waited_out_a_trial_are_refused_even_behind_one_that_stays():
+    (limiter, slots), taken = fill(), []
+    cap = limiter.auto.cap
+    cap.on_trial, cap._trial_ends = True, cap._trial_ends + 3600
+
+    def acquire(**options):
+        taken.append(limiter.acquire("all", **options))
+
+    for options in [{"timeout": None, "priority": 1}] + [{}] * 5:
+        threading.Thread(target=acquire, kwargs=options, daemon=True).start()
+    wait_until(lambda: lines and lines["overload", "auto"].order.size == 6, "all to wait")
+    cap.on_trial = False
+    wait_until(lambda: len(taken) == 5, "the refusals")
+    slots.pop().release()
+    wait_until(lambda: len(taken) == 6, "the first to be served")
+    assert [bool(each) for each in taken] == [False] * 5 + [True]
+
+
 def start_waiting(runner, limiter):
     """Return a task that stands in line, on a loop that has then stopped."""
     task = runner.get_loop().create_task(limiter.aacquire("all", timeout=None))
@@ -323,6 +341,12 @@ def test_a_wsgi_server_is_said_at_start_up_to_hide_its_queue(caplog):
     app.test_client().get("/").close()
     assert caplog.text.count("keeps requests waiting") == 1
     assert ConcurrencyLimiter("overload", "auto").in_use("all") == 0
+
+
+def test_but_not_gunicorns_gevent_worker_which_has_yet_to_patch(caplog, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gunicorn.workers.ggevent", object())
+    wsgi.RateLimitMiddleware(Flask(__name__).wsgi_app, [Rule("overload", concurrency="auto")])
+    assert not caplog.text
 
 
 def test_so_is_that_of_a_flask_routes_own_limit(caplog):

@@ -118,11 +118,8 @@ class AutoSlots:
                 self._gathering = None
             if self._own_gathering() is None:
                 self._hand_over()
-            # Some may have joined before there was a cap, or before it passed its trial.
-            if (cap := self.cap) is not None and line.state != (cap, cap.on_trial):
-                line.state = cap, cap.on_trial
-                for waiter in line.order.entries():
-                    waiter.item.limit_wait(waiter, cap)
+            if self.cap is not None:
+                _limit_waits(line, self.cap)
 
     def report(self) -> None:
         """Tell of a change in the cap. This runs others' code, so the lock must not be held."""
@@ -270,7 +267,7 @@ class AutoSlot(Slot):
         if self._patience or not cap.on_trial:
             waiter.caller.room = self.caller.room
             grace = round(cap.grace(self.caller.priority) * SECOND)
-            waiter.stay_until(max(self._patience, waiter.now() - waiter.since + grace))
+            waiter.longest = max(self._patience, waiter.now() - waiter.since + grace)
 
     async def _wait(self, io: IO) -> int:
         """Stand in line. While there is no cap, that is only for a turn on a busy loop."""
@@ -295,6 +292,25 @@ class AutoSlot(Slot):
         return waiter.now() - waiter.since
 
 
+def _limit_waits(line: Line, cap: Cap) -> None:
+    """Give deadlines to those who joined before there was a cap, or before it passed its trial.
+
+    Hundreds of threads that woke together would stall the process, so each call tells only one.
+    The others find out as they come to lead.
+    """
+    if line.state is None or line.state[0] != (cap, cap.on_trial):
+        threads: list[Waiter] = []
+        line.state = (cap, cap.on_trial), threads
+        for waiter in line.order.entries():
+            waiter.item.limit_wait(waiter, cap)
+            if waiter.io.blocking:
+                threads.append(waiter)
+            else:
+                waiter.wake()
+    if untold := line.state[1]:
+        untold.pop().wake()
+
+
 _by_name: Final[Cache[str, AutoSlots]] = Cache(4096)
 
 
@@ -305,7 +321,9 @@ def auto_slots(name: str) -> AutoSlots:
 
 def warn_of_hidden_queue(name: str, server: str = "a WSGI server") -> None:
     gevent = sys.modules.get("gevent.monkey")
-    if not (gevent and gevent.is_module_patched("socket")):
+    # With --preload, gunicorn's gevent worker patches only after the app is made.
+    will_patch = "gunicorn.workers.ggevent" in sys.modules
+    if not (will_patch or (gevent and gevent.is_module_patched("socket"))):
         log.warning(
             "%r has concurrency='auto', but %s keeps requests waiting for a worker or thread where "
             "the app cannot see them, so overload will go unnoticed. Use an async server or "

@@ -157,7 +157,8 @@ class Waiter(Entry):
         """What it wants, or was given, for a lead to read or write."""
         self._clock: Clock = SYSTEM_CLOCK if real_time else clock
         self._fake = None if clock is SYSTEM_CLOCK else clock
-        self._patience = patience
+        self.longest = patience
+        """How long it may wait in all. One that is asleep must be woken to learn of a change."""
         self._loop = None if io.blocking else running_loop()
         self._bell: Any = None
         self.since = self.now()
@@ -168,10 +169,10 @@ class Waiter(Entry):
         return now // 1000
 
     def patience(self) -> int:
-        if self._patience >= MAX_SPAN:
+        if self.longest >= MAX_SPAN:
             return MAX_SPAN
         on_fake = 0 if self._fake is None else self._fake.time_ns() // 1000 - self._fake_since
-        return max(self._patience - max(self.now() - self.since, on_fake), 0)
+        return max(self.longest - max(self.now() - self.since, on_fake), 0)
 
     def join(self, name: Name, cost: int) -> None:
         self.cost = cost
@@ -179,10 +180,6 @@ class Waiter(Entry):
             self._enter(name)
         for watcher in watchers:
             watcher(name[0], 1, 0.0)
-
-    def stay_until(self, patience: int) -> None:
-        self._patience = patience
-        self.wake()
 
     async def turn(self) -> bool:
         """Wait to lead. Returns False once it is served, turned away or out of patience."""

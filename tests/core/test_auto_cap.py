@@ -180,6 +180,13 @@ def test_a_small_pool_that_is_nearly_full_is_let_alone():
     assert simulation.run(200).refused() == 0
 
 
+def test_a_trial_that_runs_out_of_time_leaves_no_high_cap():
+    route, simulation = Pool(6, about(0.08, 0.5)), Simulation(6)
+    simulation.send(route, 37, end=3)
+    simulation.send(route, 525, start=3)
+    assert simulation.run(26).served(route, 23, 26)[1] < 0.6
+
+
 def test_a_trial_does_not_hold_requests_for_ever():
     simulation = overloaded(Pool(1, about(0.1)), 25, start=0)
     assert simulation.run(25).refused(18, 24) > 0.75

@@ -53,7 +53,7 @@ class Cap:
         self._arrived = self._admitted = self._ended = self._calm = self._rounds = 0
         self._interval = _FEWEST_ROUNDS
         self._probe_room = self._to_time = self._being_timed = 0
-        self._probed = self._is_settling = False
+        self._probed = self._is_settling = self._has_timed = False
         self._marginal: float = inf
         """The lowest priority that was served in the last round."""
         self._lowest: float = inf
@@ -145,8 +145,8 @@ class Cap:
         found = max(mean + error / 2, _NEGLIGIBLE)  # too low a figure does more harm
         is_alike = abs(found - self._latency) < max(3 * error, min(found, self._latency) / 2)
         before, self._interval = self._interval, _FEWEST_ROUNDS
-        if self.on_trial:  # which had ample room, and so may have queued
-            self.on_trial, self._latency = False, found
+        if not self._has_timed:  # the first probe had ample room, and so may have queued
+            self._has_timed, self.on_trial, self._latency = True, False, found
             self._start_probe(found * _PROBE_SHARE / 2)
         elif self._probe_room > max(0.9 * self.throughput * found, 1):  # it may still have queued
             self._latency = found

@@ -8,6 +8,7 @@ from functools import partial
 import httpx
 import pytest
 
+from tests.support.overload import engage
 from tests.support.processes import in_fork, wait_until
 from tidegate import (
     ConcurrencyLimiter,
@@ -438,6 +439,27 @@ def test_nor_those_who_were_asleep_behind_them_already(monkeypatch, store, kind,
     assert not lines
     if kind == "slot":
         served[0].release()
+
+
+@pytest.mark.parametrize("kind", ["rate", "slot", "auto"])
+async def test_watchers_run_outside_the_queues_lock_or_a_fork_could_deadlock(store, kind):
+    limiter, locked = Limiter("api", "1/s", store=store), []
+    slots = ConcurrencyLimiter("watched", "auto" if kind == "auto" else 3, store=store)
+    engage("watched")
+    limiter.hit("k")
+    held = [slots.acquire("k") for _ in range(3)]
+    watchers.append(lambda *_: locked.append(queue.guard.lock._is_owned()))
+    try:
+        wait = limiter.athrottle if kind == "rate" else slots.aacquire
+        task = asyncio.create_task(wait("k", timeout=None))
+        await settle()
+        task.cancel()
+        await asyncio.wait([task])
+    finally:
+        watchers.pop()
+        for slot in held:
+            slot.release()
+    assert locked == [False, False]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -13,7 +13,7 @@ from fastapi import FastAPI
 from flask import Flask
 
 from tests.support.overload import engage
-from tests.support.processes import wait_until
+from tests.support.processes import in_fork, wait_until
 from tidegate import ConcurrencyLimiter, ConfigError, RateLimitExceeded, Rule, observe
 from tidegate.concurrency import auto
 from tidegate.concurrency.gathering import Gathering
@@ -141,6 +141,23 @@ def test_a_cap_is_lifted_with_no_arrival_and_reported_outside_the_queues_lock():
     finally:
         auto.cap_watchers.remove(watcher)
     assert (heard, limiter.limit) == ([(10, False), (-10, False)], 10_000)
+
+
+async def test_a_blocking_call_on_the_loop_gets_the_room_that_a_cap_has():
+    limiter = ConcurrencyLimiter("blocking", "auto")
+    engage("blocking")
+    async with limiter.slot("all"):
+        task = asyncio.create_task(limiter.aacquire("all", timeout=None))
+        await asyncio.sleep(0)
+        with limiter.slot("all", timeout="1s"):
+            assert not task.done()
+        (await task).release()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_starts_with_no_cap():
+    limiter, _ = fill("forked")
+    assert in_fork(lambda: bool(limiter.acquire("all")) and not limiter.auto.reported)
 
 
 async def test_requests_wait_in_the_one_queue_and_every_ending_frees_their_place():

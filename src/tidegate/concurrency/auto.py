@@ -21,6 +21,7 @@ from tidegate.failover.flags import OVERLOADED
 from tidegate.runtime.background import HAS_THREADS, Background
 from tidegate.runtime.cache import Cache
 from tidegate.runtime.clock import SECOND, SYSTEM_CLOCK
+from tidegate.runtime.forks import ForkSafe
 from tidegate.runtime.io import IO, on_event_loop, running_loop
 from tidegate.runtime.log import log
 
@@ -59,6 +60,11 @@ class AutoSlots:
         """The most who have stood in line, since it was last empty."""
         self._gathering: Gathering | None = None
         self._next_gathering = self._capped_until = self._last_arrival = self._last_end = 0.0
+        self._forks = ForkSafe(self._forget_cap)
+
+    def _forget_cap(self) -> None:
+        """A parent's overload is not its child's."""
+        self.cap, self.size, self.reported = None, 0, 0
 
     def limit(self) -> int:
         return min(self.size or MAX_SLOTS, MAX_SLOTS)
@@ -110,13 +116,13 @@ class AutoSlots:
                     if gathering is None or slot.start < gathering.began:
                         self._hand_over()
 
-    def stir(self, line: Line) -> None:
-        """Let a line's waiters through, unless a gathering is about to."""
+    def stir(self, line: Line, blocking: bool = False) -> None:
+        """Let a line's waiters through, unless a gathering is about to, on a loop that can run."""
         with _lock:
             lines[self.line] = line  # if there are two, they take turns
             if self._gathering is not None and monotonic() - self._gathering.last_pass > _LOST:
                 self._gathering = None
-            if self._own_gathering() is None:
+            if blocking or self._own_gathering() is None:
                 self._hand_over()
             if self.cap is not None:
                 _limit_waits(line, self.cap)
@@ -274,13 +280,14 @@ class AutoSlot(Slot):
         slots, caller = self._slots, Caller(self.caller.priority, self.caller.tenant)
         waiter = Waiter(io, SYSTEM_CLOCK, caller, MAX_SPAN)
         waiter.item, interrupted = self, True
+        waiter.join(slots.line, 1)
         with _lock:
-            waiter.join(slots.line, 1)
             if slots.cap is not None:
                 self.limit_wait(waiter, slots.cap)
         try:
             while await waiter.turn():
-                slots.stir(waiter.line)  # work that stops counting makes room, and tells nobody
+                # Work that stops counting makes room, and tells nobody.
+                slots.stir(waiter.line, io.blocking)
                 if self.is_held or not waiter.patience():
                     break
                 await waiter.rest(min(waiter.patience(), _POLL))

@@ -39,7 +39,10 @@ watchers: Final[list[Callable[[str, int, float], None]]] = []
 
 
 guard: Final = ForkSafe(lines.clear)
-"""Lines and rooms change only under its lock."""
+"""Lines and rooms change only under its lock.
+
+Watchers are never called under it: they take locks of their own, which a fork may take first.
+"""
 
 
 @mypyc_attr(native_class=False)
@@ -240,8 +243,9 @@ class Waiter(Entry):
             bell.set()
         elif bell is not None and self._loop is running_loop():
             ring(bell)
-        elif bell is not None and not bell.get_loop().is_closed():
-            bell.get_loop().call_soon_threadsafe(ring, bell)
+        elif bell is not None:
+            with suppress(RuntimeError):  # its loop is closed
+                bell.get_loop().call_soon_threadsafe(ring, bell)
 
     def _enter(self, name: Name) -> Line:
         line = lines.get(name)

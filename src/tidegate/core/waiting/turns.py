@@ -91,8 +91,8 @@ async def take_turn(io: IO, claim: Claim, caller: Caller) -> Decision:
     failover = plan_of(claim).failover
     waiter = Waiter(io, failover.store.clock, caller, claim.patience)
     waiter.item = claim
+    waiter.join(line_for(claim), claim.cost)
     with guard.lock:
-        waiter.join(line_for(claim), claim.cost)
         booking = _booking_of(waiter)
         wait = booking.foresee(waiter, claim) if claim.patience < MAX_SPAN else 0
     in_time, interrupted = wait <= claim.patience, True
@@ -156,7 +156,7 @@ class _Booking:
         """Estimate a newcomer's wait from the cost that is queued before it."""
         order = waiter.line.order
         first = order.first()
-        if first is None or first is waiter:
+        if first is None or first is waiter or not waiter.waiting:
             return 0
         wait = least_wait(claim.terms, order.cost_up_to(waiter), claim.cost, first.cost)
         return max(self.due - waiter.now(), 0) + wait

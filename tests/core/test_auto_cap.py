@@ -100,6 +100,27 @@ def test_the_cap_follows_capacity(size, seconds):
     assert_copes(simulation, pool, size / seconds, 4 * seconds, 11, 16)
 
 
+@pytest.mark.parametrize(("workers", "seed"), [(2, 0), (2, 1), (4, 0)])
+def test_workers_that_share_a_pool_keep_its_queue_short(workers, seed):
+    pool, simulation = Pool(20, about(0.05)), Simulation(seed)
+    for worker in [simulation] + [simulation.another_worker() for _ in range(workers - 1)]:
+        worker.send(pool, 1080 / workers)
+        worker.send(pool, 120 / workers, priority=1)
+    assert_copes(simulation, pool, 400, 6 * 0.05, 14, 22)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slow_moment_as_the_cap_comes_on_does_not_keep_it_high(seed):
+    pool = Pool(10, about(0.05))
+    simulation, now = overloaded(pool, 200, start=0, seed=seed), 0
+    while now < 10 and not simulation.slots.size:
+        simulation.run(now := now + 0.05)
+    pool.duration = about(0.25)
+    simulation.run(now + 1.5)
+    pool.duration = about(0.05)
+    assert_copes(simulation, pool, 200, 4 * 0.05, now + 8, now + 11)
+
+
 def test_higher_priorities_that_fill_a_probe_do_not_prolong_it():
     pool = Pool(5, about(0.05))
     simulation = Simulation(0)

@@ -9,6 +9,7 @@ from collections import deque
 from contextlib import contextmanager
 from itertools import count
 from time import monotonic
+from types import SimpleNamespace
 from unittest import mock
 
 from tidegate import ConcurrencyLimiter
@@ -25,8 +26,8 @@ _names = count()
 
 def engage(name, on_trial=False):
     """Give a real limit a cap of 10 that is probing with room for 3, and gives no time to wait."""
-    overload = Overload(10**6, 5.5 / 10**6, 9000.0, 0.5, 0, 0)
-    cap = auto.auto_slots(name).cap = Cap(overload, monotonic(), on_trial)
+    overload = Overload(10**6, 5 / 10**6, 9000.0, 0.5, 0, 0)
+    cap = auto.auto_slots(name).cap = Cap(overload, monotonic(), on_trial, 0)
     cap._probe_room, cap._to_time = 3, 10**9
     return cap
 
@@ -101,7 +102,7 @@ class Simulation:
 
     def __init__(self, seed, loop=None, in_rule=True):
         self.random = random.Random(seed)
-        self.now = 0.0
+        self._clock = SimpleNamespace(now=0.0)
         self.loop = loop
         if loop:
             loop.simulation = self
@@ -110,7 +111,17 @@ class Simulation:
         self.slots = self._limiter.auto
         self.slots.is_for_requests = in_rule
         self.requests = []
-        self._events, self._order, self._line = [], count(), None
+        self._events, self._order, self._lines = [], count(), {}
+
+    @property
+    def now(self):
+        return self._clock.now
+
+    def another_worker(self):
+        """Return one with its own cap. This one runs its events, and reports on its requests."""
+        worker = Simulation(self.random.random())
+        worker._clock, worker.after, worker.requests = self._clock, self.after, self.requests
+        return worker
 
     def after(self, seconds, action):
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
@@ -228,20 +239,20 @@ class Simulation:
         asyncio._set_running_loop(self.loop)
         gc.disable()  # which would go through every request so far, again and again
         try:
-            with mock.patch.object(auto, "monotonic", lambda: self.now):
+            with mock.patch.multiple(auto, monotonic=lambda: self.now, time=lambda: self.now):
                 yield
         finally:
             gc.enable()
             asyncio._set_running_loop(None)
 
     def run(self, until):
-        if self._line:
-            lines[self.slots.line] = self._line
+        lines.update(self._lines)
         with self._running():
             while self._events and self._events[0][0] < until:
-                self.now, _, action = heapq.heappop(self._events)
+                self._clock.now, _, action = heapq.heappop(self._events)
                 action()
-        self._line = lines.pop(self.slots.line, None)
+        ours = [name for name in lines if name[0].startswith("simulation")]
+        self._lines = {name: lines.pop(name) for name in ours}
         return self
 
     def refused(self, start=0, end=math.inf, priority=None):

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, time
 from typing import Any, Final, final
 
 from tidegate.algorithms.meter import MAX_SPAN
@@ -157,7 +157,7 @@ class AutoSlots:
         overload = self._onset.judge(self.in_use + (0 if cap else self._waiting()), now)
         # If there is a cap already, it has lost its grip.
         if overload is not None and not (cap and cap.on_trial):
-            self.cap = Cap(overload, now, on_trial=cap is None and may_wait)
+            self.cap = Cap(overload, now, cap is None and may_wait, time())
 
     def _own_gathering(self) -> Gathering | None:
         gathering = self._gathering

@@ -1,10 +1,12 @@
 """A FastAPI app with one scarce thing behind each route. LIMIT names its protection."""
 
 import asyncio
+import fcntl
 import os
 import random
 import threading
 import time
+from array import array
 
 import anyio
 from fastapi import Depends, FastAPI
@@ -30,6 +32,18 @@ RULES = {
 }
 
 
+def book_shared_connection():
+    """Return how long a query takes at a pool of 10 that all workers share, as behind PgBouncer."""
+    with open(os.environ["POOL_FILE"], "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        now, free_at = time.monotonic(), array("d", file.read() or [0] * 10)
+        first = free_at.index(min(free_at))
+        free_at[first] = max(free_at[first], now) + QUERY * random.uniform(0.9, 1.1)
+        file.seek(0)
+        file.write(free_at)
+    return free_at[first] - now
+
+
 def make():
     app, pool = FastAPI(), anyio.CapacityLimiter(10)
 
@@ -38,6 +52,12 @@ def make():
         pool.total_tokens = connections
         async with pool:
             await asyncio.sleep(QUERY * random.uniform(0.9, 1.1))
+
+    @app.get("/shared/{connections}")
+    async def shared_query(connections: int):
+        pool.total_tokens = connections
+        async with pool:
+            await asyncio.sleep(book_shared_connection())
 
     @app.get("/threads")
     def block():

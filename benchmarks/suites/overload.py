@@ -8,6 +8,7 @@ import os
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
 import uvloop
@@ -37,7 +38,7 @@ class Case(NamedTuple):
     limits: tuple = ("auto", "none")
     options: str = ""
     keep_alive: bool = True
-    computes: bool = False
+    runs_alone: bool = False
 
 
 def computing(name, path, unloaded, loop="asyncio", keep_alive=True):
@@ -46,7 +47,17 @@ def computing(name, path, unloaded, loop="asyncio", keep_alive=True):
         [Span(f"{name}, from 10 s at 3x", 12, 19, 200, unloaded)],
         options=f"--loop {loop}",
         keep_alive=keep_alive,
-        computes=True,
+        runs_alone=True,
+    )
+
+
+def sharing(name, workers, connections):
+    path = f"/shared/{connections}"
+    return Case(
+        [Phase(4, 100, path), Phase(30, 600, path)],
+        [Span(f"{name}, from 10 s at 3x", 14, 34, 200, 0.05)],
+        options=f"--workers {workers}",
+        runs_alone=True,
     )
 
 
@@ -74,6 +85,9 @@ CASES = {
             Span("Pool, from 1 s after that ends", 16, 21, 200, 0.05),
         ],
     ),
+    "workers": sharing("Four workers with pools of 5, over one of 10", 4, 5),
+    "pair": sharing("Two workers with no pools, over one of 10", 2, 10_000),
+    "crowd": sharing("Four workers with no pools, over one of 10", 4, 10_000),
     "threads": Case(
         [Phase(3, 100, "/threads"), Phase(20, 600, "/threads")],
         [Span("Sync routes, from 10 s at 3x", 13, 23, 200, 0.2)],
@@ -96,7 +110,7 @@ CASES = {
     "busy": Case(
         [Phase(12, 140, "/render")],
         [Span("Healthy, with the loop 70% busy after a query", 2, 12, 200, 0.055)],
-        computes=True,
+        runs_alone=True,
     ),
     "loop": computing("CPU-bound asyncio loop", "/loop", 0.005),
     "connections": computing(
@@ -122,16 +136,18 @@ def run(case, limit):
     port = free_port()
     command = f"-m uvicorn benchmarks.overloaded_app:make --factory --no-access-log --port {port}"
     arguments = [sys.executable, *command.split(), *case.options.split()]
-    server = Process(arguments, port, cwd=ROOT, env=os.environ | {"LIMIT": limit}).start()
-    try:
-        return uvloop.run(send(port, case.phases, case.keep_alive))
-    finally:
-        server.kill()
+    with NamedTemporaryFile() as pool:
+        settings = {"LIMIT": limit, "POOL_FILE": pool.name}
+        server = Process(arguments, port, cwd=ROOT, env=os.environ | settings).start()
+        try:
+            return uvloop.run(send(port, case.phases, case.keep_alive))
+        finally:
+            server.kill()
 
 
 def run_each(case, limits):
-    """Servers that mostly wait run side by side. One that computes needs a core to itself."""
-    with ProcessPoolExecutor(1 if case.computes else len(limits)) as pool:
+    """Servers that mostly wait run side by side. Others need the cores to themselves."""
+    with ProcessPoolExecutor(1 if case.runs_alone else len(limits)) as pool:
         return dict(zip(limits, pool.map(run, [case] * len(limits), limits), strict=True))
 
 

@@ -172,14 +172,15 @@ class Cap:
         error = sqrt(sum([(each - mean) ** 2 for each in timings])) / len(timings)
         found = max(mean + error / 2, _NEGLIGIBLE)  # too low a figure does more harm
         if self._is_settling:  # less room cannot be slower, but for the work of other processes
-            found = min(found, self._latency)
+            found = min(found, self._latency + 2 * error)
         is_alike = abs(found - self._latency) < max(3 * error, min(found, self._latency) / 2)
         self._quickest = min(self._quickest, found)
+        is_falling = self._is_settling and found < self._latency * _PROBE_SHARE
         if not self._has_timed:  # the first probe had ample room, and so may have queued
             self._has_timed, self.on_trial, self._latency = True, False, found
             self._start_probe(found * _PROBE_SHARE / 2)
-        elif self._probe_room > max(0.9 * self.throughput * found, 1):  # it may still have queued
-            self._latency = found
+        elif is_falling or self._probe_room > max(0.9 * self.throughput * found, 1):
+            self._latency = found  # which may still hold some queueing
             self._start_probe(found * _PROBE_SHARE)
         elif is_alike and not self._is_settling:
             self._latency += (found - self._latency) / 3

@@ -1,4 +1,4 @@
-"""A real uvicorn worker under more traffic than it can serve, with and without an automatic cap.
+"""Real uvicorn workers under more traffic than they can serve, with and without an automatic cap.
 
 Arrivals are random and do not wait for replies. A tenth have a higher priority, and a client gives
 up after five seconds. Words choose the cases, as in `overload:pool,loop`.

@@ -31,6 +31,8 @@ def _fresh():
     auto._by_name.clear()
     with fresh_store():
         yield
+    for slots in auto._by_name.values():
+        slots._forget_cap()  # or its end would be logged in the middle of a later test
     auto._by_name.clear()
 
 
@@ -318,6 +320,7 @@ async def test_a_loops_long_queue_is_let_through_by_priority_while_the_cap_is_of
 async def test_a_queue_that_grows_brings_on_the_cap(monkeypatch, caplog):
     limiter, held, now = ConcurrencyLimiter("pool", "auto"), [], monotonic()
     monkeypatch.setattr(auto, "monotonic", lambda: now)
+    monkeypatch.setattr(auto, "time", lambda: 0.0)
     assert limiter.limit == 10_000
     # Three come and one is served in every 5 ms. A call that would block the loop never waits.
     for _ in range(2000):

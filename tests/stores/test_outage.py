@@ -15,6 +15,7 @@ from tidegate.algorithms.corrections import Charge
 from tidegate.algorithms.operations import Amend, Edit
 from tidegate.errors import StoreError
 from tidegate.failover import fallback
+from tidegate.failover.backlog import backlog_for
 from tidegate.rates.parsing import ALGORITHMS
 from tidegate.testing import FakeClock
 
@@ -268,7 +269,7 @@ def test_a_missing_extra_is_named():
 @pytest.mark.parametrize("stricter", ["the host's", "the server's"])
 def test_an_outage_keeps_the_stricter_of_two_counts(store, algorithm, stricter):
     limiter = Limiter("api", "9/day", algorithm=algorithm, store=store)
-    fallback.fallback_for(store).run(Amend([Charge(limiter.plans.own, "k", 5)]))
+    backlog_for(store).fallback.run(Amend([Charge(limiter.plans.own, "k", 5)]))
     limiter.hit("k", 2 if stricter == "the host's" else 7)
     store.fault = "down"
     expected = Limiter("api", "9/day", algorithm=algorithm, store=store.server)

@@ -8,7 +8,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -24,6 +24,7 @@ from tidegate.failover import backlog
 from tidegate.failover.backlog import backlog_for
 from tidegate.rates.parsing import ALGORITHMS
 from tidegate.runtime.clock import SYSTEM_CLOCK
+from tidegate.runtime.io import BLOCKING, run_now
 from tidegate.stores import known
 from tidegate.testing import FakeClock
 
@@ -38,6 +39,19 @@ def quick_probes(monkeypatch):
     monkeypatch.setattr("tidegate.stores.breaker.PROBE_INTERVAL", 0.05)
 
 
+@pytest.fixture
+def deliver(store, monkeypatch):
+    """Let the test say when the backlog is sent, in place of a thread that would race with it."""
+    owing = backlog_for(store)
+    monkeypatch.setattr(owing, "_plan", lambda store: None)
+
+    def deliver():
+        with suppress(StoreError):
+            run_now(owing.catch_up(BLOCKING, store, list(owing.owed)))
+
+    return deliver
+
+
 def used(store, rate, key="k", name="api"):
     """Return what the server has recorded, once nothing is on its way there."""
     wait_until(lambda: not backlog_for(store).owed, "the backlog")
@@ -46,9 +60,10 @@ def used(store, rate, key="k", name="api"):
     return decision.limit - decision.remaining
 
 
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("algorithm", sorted(set(ALGORITHMS) - {"leaky-bucket"}))
-def test_one_process_gets_the_answers_that_a_healthy_store_gives(store, algorithm):
-    rng = random.Random(algorithm)
+def test_one_process_gets_the_answers_that_a_healthy_store_gives(store, deliver, algorithm, seed):
+    rng = random.Random(seed)
     healthy = open_store("memory://", clock=store.clock)
     # Where a refund has to name its own hit, the host may keep a little more than the store does.
     exact = algorithm.endswith("window")
@@ -59,8 +74,10 @@ def test_one_process_gets_the_answers_that_a_healthy_store_gives(store, algorith
     for _ in range(600):
         dice, key, cost = rng.random(), rng.choice("ab"), rng.randint(0, 9)
         store.clock.advance(11)
-        if dice < 0.1:
-            store.fault = rng.choice([None, "down"])
+        if dice < 0.15:
+            store.fault = rng.choice([None, "down", "failing"])
+        elif dice < 0.25:
+            deliver()
         elif dice < 0.7 or not unsettled:
             unsettled.append([limiter.hit(key, cost) for limiter in pair])
             ours, theirs = ((each.allowed, each.remaining) for each in unsettled[-1])
@@ -72,10 +89,33 @@ def test_one_process_gets_the_answers_that_a_healthy_store_gives(store, algorith
             for limiter in pair:
                 limiter.adjust(key, cost)
     store.fault = None
+    deliver()
     for key in "ab":
         excess = used(store, rate, key) - (limit - pair[1].peek(key).remaining)
         # A log takes a refund only at its hit's own time, which a sum does not keep.
         assert excess >= 0 if algorithm == "sliding-log" else excess == 0
+
+
+@pytest.mark.parametrize("algorithm", sorted(set(ALGORITHMS) - {"leaky-bucket"}))
+def test_a_store_that_fails_again_halfway_through_its_backlog_frees_nobody(
+    store, deliver, algorithm
+):
+    limiter = Limiter("api", f"10/day {algorithm}", store=store)
+    store.fault = "down"
+    assert all(limiter.hit("k") for _ in range(10))
+    store.clock.advance(60)
+    store.fault = "failing"
+    deliver()
+    assert Limiter("api", f"10/day {algorithm}", store=store.server).peek("k").remaining == 9
+    assert not limiter.hit("k")
+
+
+def test_a_settlement_that_starts_an_outage_counts_once_on_the_host(store, deliver):
+    limiter = Limiter("api", "100/day", store=store)
+    decision = limiter.hit("k", 10)
+    store.fault = "down"
+    settle(decision, 25)
+    assert limiter.peek("k").remaining == 75
 
 
 def test_each_rate_gets_only_what_still_counts(store):

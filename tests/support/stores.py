@@ -123,10 +123,10 @@ def tell(processes):
 
 
 class FaultyStore(RemoteStore):
-    """A server in memory. Its `fault` is "down", "busy", "reply lost", "frozen" or None.
+    """A server in memory. Its `fault` is "down", "failing", "busy", "reply lost", "frozen" or None.
 
-    A frozen one keeps its calls, and `thaw` applies them. The calls of run-time control are
-    counted apart.
+    A failing one answers one more call, and is then down. A frozen one keeps its calls, and `thaw`
+    applies them. The calls of run-time control are counted apart.
     """
 
     def __init__(self, clock):
@@ -148,6 +148,8 @@ class FaultyStore(RemoteStore):
                 raise NotAppliedError(fault)
             return self._controls.run(operation)
         self.calls += 1
+        if fault == "failing":
+            fault, self.fault = None, "down"
         if fault == "busy":
             raise StoreBusyError(fault)
         if fault == "down":

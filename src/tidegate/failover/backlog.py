@@ -20,7 +20,7 @@ from tidegate.algorithms.operations import URGENT, Amend, Edit, Operation
 from tidegate.algorithms.record import Key
 from tidegate.errors import NewerFormatError, NotAppliedError, StoreBusyError, StoreError
 from tidegate.failover.debt import Debt
-from tidegate.failover.fallback import fallback_for
+from tidegate.failover.fallback import Fallback
 from tidegate.runtime.background import Background
 from tidegate.runtime.forks import ForkSafe
 from tidegate.runtime.io import BLOCKING, IO, run_now
@@ -42,7 +42,8 @@ class Backlog(ForkSafe):
     def __init__(self, store: Store) -> None:
         super().__init__()
         self.owed: dict[Key, Debt] = {}
-        self._now = fallback_for(store).now
+        self.fallback = Fallback(store, self._foresee)
+        self._now = self.fallback.now
         self._known = store.known
         self.after_fork()
         store.before_close = self.try_last
@@ -132,6 +133,12 @@ class Backlog(ForkSafe):
                 len(debts),
                 sum(debt.cost() for debt in debts),
             )
+
+    def _foresee(self, key: Key) -> bytes:
+        """Add what a key is owed to its last known record: a store may fail again halfway."""
+        with self.lock:
+            record, debt = self._known.of(*key).record, self.owed.get(key)
+            return debt.paid_into(key, record, self._now()) if debt else record
 
     def _sender(self, number: int) -> bytes:
         return self._process + number.to_bytes(3)

@@ -6,8 +6,8 @@ from typing import Any
 
 from tidegate.algorithms.corrections import Charge, Correction, Refund
 from tidegate.algorithms.meter import HORIZON, Meter
-from tidegate.algorithms.operations import Amend, Operation
-from tidegate.algorithms.record import expiry
+from tidegate.algorithms.operations import Amend, Fetched, Operation
+from tidegate.algorithms.record import Key, expiry
 
 _Span = tuple[bytes, int]
 """A rate's label, and a number that costs share if they lapse at about the same moment."""
@@ -62,6 +62,13 @@ class Debt:
         self.unsent = [each for each in self.unsent if _matters_until(each) > now]
         self._sums = {span: each for span, each in self._sums.items() if _matters_until(each) > now}
         return size - len(self)
+
+    def paid_into(self, key: Key, record: bytes, now: int) -> bytes:
+        """Return what `record` will be once all this is sent. What it has heard is not repeated."""
+        records = Fetched({key: record})
+        for operation in (*self.ready, Amend(self.unsent)):
+            operation.perform(records, now)
+        return records.read(*key)
 
     def cost(self) -> int:
         """Return the most that is owed under any one rate."""

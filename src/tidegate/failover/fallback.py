@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from time import monotonic
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from tidegate.algorithms import leases
 from tidegate.algorithms.merging import impose
@@ -19,7 +19,6 @@ from tidegate.runtime.clock import SECOND
 from tidegate.runtime.log import log
 from tidegate.runtime.packing import append_one, read_one
 from tidegate.stores.base import Store
-from tidegate.stores.known import KnownKey
 from tidegate.stores.urls import open_store
 
 T = TypeVar("T")
@@ -30,6 +29,9 @@ own_leases: set[bytes] = set()
 _COPIED_PER_CALL = 32
 _SENT_WITHIN = 10 * SECOND
 """By this long after a host last counted for a key, a store that answers has heard of it."""
+
+_Copy = tuple[bytes, int]
+"""A store's record, and the store's time when it was seen."""
 
 _OUTDATED_BY = MARK + b"outage"
 """Holds a time. A record that the store shows from then on has all that the host's record has."""
@@ -50,8 +52,10 @@ def _default_local_store() -> Store:
 class Fallback:
     """Stands in for one store: the host's local:// for a server, and otherwise memory."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, foresee: Callable[[Key], bytes]) -> None:
         self._known = store.known
+        self._foresee = foresee
+        """Gives a key's record as the store will have it, once it has heard from this process."""
         self._memory = open_store("memory://", clock=store.clock)
         # Times from a given clock mean nothing to other processes.
         self._identity = "" if store.given_clock else store.identity
@@ -89,11 +93,13 @@ class Fallback:
     def _run_on(self, store: Store, operation: Operation[T], others: list[Key]) -> T:
         found = {key: self._known.of(*key) for key in (*operation.keys, *others)}
         copies = {
-            key: known for key, known in found.items() if known.now and known.copied_to != id(store)
+            key: (self._foresee(key), known.now)
+            for key, known in found.items()
+            if known.now and known.copied_to != id(store)
         }
         result = store.run(_OnHost(operation, self._identity, copies, self.now()))
-        for known in copies.values():
-            known.copied_to = id(store)
+        for key in copies:
+            found[key].copied_to = id(store)
         return result
 
     def _some_other_keys(self) -> list[Key]:
@@ -106,18 +112,11 @@ class Fallback:
         return some
 
 
-_fallbacks: WeakKeyDictionary[Store, Fallback] = WeakKeyDictionary()
-
-
-def fallback_for(store: Store) -> Fallback:
-    return _fallbacks.get(store) or _fallbacks.setdefault(store, Fallback(store))
-
-
 class _OnHost(Operation[T]):
     """An operation under names that belong to one store, after `copies` of that store's records."""
 
     def __init__(
-        self, operation: Operation[T], identity: str, copies: dict[Key, KnownKey], now: int
+        self, operation: Operation[T], identity: str, copies: dict[Key, _Copy], now: int
     ) -> None:
         self._operation = operation
         self._copies = copies
@@ -151,17 +150,18 @@ class _OnHost(Operation[T]):
         return result
 
 
-def _merged(record: bytes, known: KnownKey | None, now: int) -> tuple[bytes, int]:
+def _merged(record: bytes, copy: _Copy | None, now: int) -> tuple[bytes, int]:
     """Return the count to go on from, and the time from which the store's word outdates it."""
     own = load(record, now)
     note = read_mark(own, _OUTDATED_BY)[1]
     own.pop(_OUTDATED_BY, None)
     outdated_by = read_one(note, 0) if len(note) >= 8 else 0
-    if known is None:
+    if copy is None:
         return dump(own), outdated_by
-    theirs = _with_brief_leases(load(known.record, now), known.now, now)
-    if known.now > outdated_by:  # it may follow a reset from another host
-        return theirs, known.now
+    seen, seen_at = copy
+    theirs = _with_brief_leases(load(seen, now), seen_at, now)
+    if seen_at > outdated_by:  # it may follow a reset from another host
+        return theirs, seen_at
     impose(theirs, own, now)
     return dump(own), outdated_by
 

@@ -26,7 +26,6 @@ from tidegate.errors import (
 )
 from tidegate.failover.backlog import backlog_for
 from tidegate.failover.default_store import default_store, on_default, shared_store
-from tidegate.failover.fallback import fallback_for
 from tidegate.failover.flags import BUSY, DEGRADED, UNAVAILABLE, UNCHARGED, Mode
 from tidegate.runtime.background import HAS_THREADS
 from tidegate.runtime.clock import SECOND
@@ -91,11 +90,11 @@ class Failover:
         """Where `store.run` leads, if compiled code can go straight there."""
         if isinstance(store, HostStore) and store.run == MethodType(HostStore.run, store):
             self._direct = store.records
-        self._fallback = fallback_for(store)
-        if os.name == "posix" and HAS_THREADS:  # elsewhere, workers share no host store
-            self.controls.replica.host = self._fallback
         self._backlog = backlog_for(store)
         self._owed = self._backlog.owed
+        self._fallback = self._backlog.fallback
+        if os.name == "posix" and HAS_THREADS:  # elsewhere, workers share no host store
+            self.controls.replica.host = self._fallback
 
     def admit_now(self, admit: Admit) -> tuple[Verdict, Mode]:
         """Decide hits, blocking if the store is remote."""
@@ -172,16 +171,18 @@ class Failover:
         except BaseException as error:
             failed = isinstance(error, StoreError) and not isinstance(error, StoreBusyError)
             kept = owed or not failed or self.on_outage == "local"
-            if not kept or isinstance(error, NewerFormatError):
-                self._backlog.acknowledge(amend)
-            elif amend.sender:
-                self._backlog.keep(self._store, amend)
-            else:
-                self.amend_later(corrections)
+            try:
+                if failed:  # first, since the host's count starts with what is already owed
+                    self.on_this_host(Amend(corrections))
+            finally:
+                if not kept or isinstance(error, NewerFormatError):
+                    self._backlog.acknowledge(amend)
+                elif amend.sender:
+                    self._backlog.keep(self._store, amend)
+                else:
+                    self.amend_later(corrections)
             if not isinstance(error, StoreError) or (not owed and self._raises(error)):
                 raise
-            if failed:
-                self.on_this_host(Amend(corrections))
             return True
         if amend.sender:
             self._backlog.acknowledge(amend)

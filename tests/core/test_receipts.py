@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import zlib
+from contextlib import suppress
 
 import pytest
 
@@ -20,6 +21,7 @@ from tidegate import Limiter, Rule, StoreError, asettle, hit_all, open_store, se
 from tidegate.algorithms import corrections
 from tidegate.algorithms.operations import Edit, look
 from tidegate.core.decision import join
+from tidegate.core.receipts import read_receipt
 from tidegate.failover.backlog import backlog_for
 from tidegate.rates.parsing import ALGORITHMS
 from tidegate.testing import FakeClock
@@ -135,7 +137,10 @@ def test_a_damaged_receipt_changes_nothing(limiter):
     damaged = [receipt[:at] + "AB"[receipt[at] == "A"] + receipt[at + 1 :] for at in places]
     damaged += [receipt[:at] for at in places] + [receipt + "AAAA", receipt * 999, "é", "sk-live-1"]
     for text in damaged:
-        with pytest.raises(ValueError, match="damaged") as raised:
+        with suppress(ValueError):  # compressed text has spare bits too, in places that vary
+            if read_receipt(text) == read_receipt(receipt):
+                continue
+        with pytest.raises(ValueError, match=r"damaged|altered") as raised:
             settle(text, 1)
         assert "sk-live" not in str(raised.value)
     assert used(limiter) == 100

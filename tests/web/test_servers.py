@@ -22,6 +22,8 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "TID
 ENVIRONMENT["PYTHONPATH"] = str(ROOT)
 UVICORN = "uvicorn tests.web.served:asgi_app --port {port}"
 GUNICORN = "gunicorn tests.web.served:wsgi_app --bind 127.0.0.1:{port}"
+# It gives a connection only `--keep-alive` seconds for its first request, too few on a busy host.
+GEVENT = GUNICORN + " --worker-class gevent --keep-alive 60"
 WHERE = "from tidegate import open_store; print(open_store('local://').path)"
 
 
@@ -66,7 +68,7 @@ def wait_for_workers(server, count):
 
 @pytest.mark.parametrize(
     "command",
-    [UVICORN, GUNICORN, GUNICORN + " --preload", GUNICORN + " --worker-class gevent"],
+    [UVICORN, GUNICORN, GUNICORN + " --preload", GEVENT],
     ids=["uvicorn", "gunicorn", "preload", "gevent"],
 )
 def test_four_workers_admit_exactly_the_limit_and_a_restart_frees_nobody(serve, command):
@@ -156,9 +158,7 @@ def test_behind_nginx_a_client_can_forge_neither_address_nor_path(serve, tmp_pat
     assert other.text.split()[1] == "127.0.0.3"
 
 
-@pytest.mark.parametrize(
-    "command", [UVICORN, GUNICORN + " --worker-class gevent"], ids=["uvicorn", "gevent"]
-)
+@pytest.mark.parametrize("command", [UVICORN, GEVENT], ids=["uvicorn", "gevent"])
 def test_a_client_that_hangs_up_in_the_queue_never_reaches_the_app(serve, command):
     with serve(command) as server, httpx.Client(timeout=30) as client:
         url = f"http://127.0.0.1:{server.port}/queue"

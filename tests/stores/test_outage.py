@@ -9,7 +9,7 @@ import pytest
 from tests.support.processes import free_port
 from tests.support.redis import RedisServer
 from tests.support.stores import FaultyStore, opened
-from tidegate import ConcurrencyLimiter, Limiter, hit_all, open_store
+from tidegate import ConcurrencyLimiter, Limiter, LoginGuard, hit_all, open_store
 from tidegate.algorithms import leases
 from tidegate.algorithms.corrections import Charge
 from tidegate.algorithms.operations import Amend, Edit
@@ -136,6 +136,29 @@ def test_workers_share_their_counts_and_their_refusals():
         server.kill()
         assert passes(one, "k", 1) + passes(other, "k") == 2
         assert not other.hit("spent")
+
+
+def test_a_guess_that_began_before_an_outage_erases_no_other_workers_failures():
+    with RedisServer() as server, opened(server.url) as first, opened(server.url) as second:
+        one, other = (LoginGuard("login", store=store) for store in (first, second))
+        with one.attempt("alice", "192.0.2.1"):
+            server.kill()
+            for _ in range(3):
+                with other.attempt("alice", "192.0.2.1"):
+                    pass
+        status = other.status("alice", "192.0.2.1")
+        assert (status.failures, status.account_failures, status.address_failures) == (4, 4, 4)
+
+
+def test_a_later_releases_record_leaves_the_policy_working_for_every_key():
+    with RedisServer() as server, opened(server.url) as store:
+        limiter = Limiter("api", "2/hour", store=store)
+        server.client.set(store.name_of("api", "newer"), b"2 from a later release")
+        with pytest.raises(StoreError, match="format 2"):
+            limiter.reset("newer")
+        assert passes(limiter, "newer") == 2
+        server.kill()
+        assert passes(limiter, "k") == 2
 
 
 def test_a_host_whose_clock_is_ahead_keeps_its_counts_through_sweeps(tidegate_clock):

@@ -8,6 +8,7 @@ from tidegate.algorithms import leases
 from tidegate.algorithms.log import Log
 from tidegate.algorithms.meter import Charges
 from tidegate.algorithms.record import Fields, dump, expiry, field_for, load, meter_of
+from tidegate.algorithms.tallies import GuessTally, is_tally
 
 
 def add_up(shares: Iterable[bytes], now: int) -> bytes:
@@ -41,6 +42,8 @@ def impose(record: bytes, fields: Fields, now: int) -> None:
         if family == leases.LEASES:
             held = [*leases.expiries(fields, now).items(), *leases.expiries(others, now).items()]
             leases.write_expiries(fields, dict(sorted(held, key=lambda lease: lease[1])))
+        elif is_tally(family):
+            GuessTally(family, fields, now).merge(GuessTally(family, others, now), fields)
         elif isinstance(meter, Log) and own != field:
             charges = meter.charges(field_for(meter, fields, now), now)
             fields[family] = meter.holding(_cover(charges, meter.charges(field, now)))

@@ -157,10 +157,15 @@ def meter_of(field: bytes) -> Meter | None:
     return _identify(field)[2]
 
 
+def is_newer(record: bytes) -> bool:
+    """Return whether `record` has the format of a later release."""
+    return len(record) > 0 and ord("2") <= record[0] <= ord("9")
+
+
 def split(record: bytes) -> list[bytes]:
     """Return a record's fields as they are, expired or damaged."""
     if not record.startswith(_SEVERAL):
-        if record and ord("2") <= record[0] <= ord("9"):
+        if is_newer(record):
             raise NewerFormatError(
                 f"a stored record has format {record[:1].decode()}, and this release of Tidegate "
                 f"reads format {FORMAT.decode()}: upgrade Tidegate here, or use another store"

@@ -13,6 +13,7 @@ from tidegate.addresses.parsing import parse_address
 from tidegate.addresses.proxy_alarm import proxy_alarm
 from tidegate.algorithms.admission import Claim
 from tidegate.algorithms.operations import Edit
+from tidegate.algorithms.tallies import BY_FLIGHT
 from tidegate.controls.denials import DENY
 from tidegate.core.announce import announce, denial, is_heard
 from tidegate.core.decide import obey
@@ -22,7 +23,6 @@ from tidegate.failover.flags import REFUSED, Mode
 from tidegate.login import guesses
 from tidegate.login.guesses import ACCOUNT, PAIR, USER, Guess, GuessLimits, Standing
 from tidegate.login.identity import LoginKeys
-from tidegate.login.tallies import BY_FLIGHT
 from tidegate.runtime.clock import SECOND, SYSTEM_CLOCK
 from tidegate.runtime.io import AWAITING, BLOCKING, IO, on_event_loop, run_now
 

@@ -16,6 +16,7 @@ from tidegate.addresses.parsing import (
 from tidegate.algorithms.corrections import forget_usage
 from tidegate.algorithms.operations import Edit
 from tidegate.algorithms.record import Key
+from tidegate.algorithms.tallies import Layer
 from tidegate.core.outline import BY_FUNCTION, Outline, publish
 from tidegate.core.plans import LOGIN, Plan, check_name
 from tidegate.errors import ConfigError
@@ -25,7 +26,6 @@ from tidegate.login.attempt import Attempt
 from tidegate.login.guesses import ACCOUNT, ADDRESS, PAIR, GuessLimits, Standing
 from tidegate.login.identity import Identity, LoginKeys, normalize_username
 from tidegate.login.status import LoginStatus, make_status
-from tidegate.login.tallies import Layer
 from tidegate.rates.parsing import Duration, Rate, parse_blocks, parse_duration, parse_rates
 from tidegate.runtime.io import AWAITING, BLOCKING, IO, run_now
 from tidegate.stores.base import Store

@@ -14,9 +14,18 @@ from typing import Final, NamedTuple, final
 
 from tidegate.algorithms import token_list
 from tidegate.algorithms.record import LIMITED, MARK, Fields, mark, read_mark
+from tidegate.algorithms.tallies import (
+    ACCOUNT_TALLY,
+    ADDRESS_TALLY,
+    BY_BLOCK,
+    OFFENDER,
+    PAIR_TALLY,
+    GuessTally,
+    Layer,
+    is_pair,
+)
 from tidegate.core.plans import Plan
 from tidegate.login.identity import Identity
-from tidegate.login.tallies import BY_BLOCK, GuessTally, Layer
 
 USER: Final = "user"
 PAIR: Final = "pair"
@@ -30,12 +39,7 @@ CANCELLED: Final = 2
 MOST_PAIRS: Final = 256
 MOST_REMEMBERED: Final = 32
 
-_ACCOUNT: Final = MARK + b"account"
-_ADDRESS: Final = MARK + b"address"
 _REMEMBERED: Final = MARK + b"known"
-_PAIR: Final = MARK + b"at-"
-_OFFENDER: Final = b"-by"
-"""Follows a pair's family, in the mark that says which spelling earned its offences."""
 _SIGNED: Final = b"\xff\x00"
 """Begins a token that says which spelling guessed. Those of earlier releases are only random."""
 
@@ -109,7 +113,7 @@ class Guess:
         """Hold a place in the pair's and the account's tallies, or in neither."""
         limits = self._limits
         pair = GuessTally(self._family, fields, now, limits.pair)
-        account = GuessTally(_ACCOUNT, fields, now, limits.account)
+        account = GuessTally(ACCOUNT_TALLY, fields, now, limits.account)
         remembered = _is_remembered(self._who, fields, now)
         for alias in self.aliases.values():
             pair.absorb(alias.tallies[0])
@@ -131,7 +135,7 @@ class Guess:
         user, standing = self.standing, Standing(now)
         standing.refuse(user.wait, user.layer, user.reason)
         if not user.remembered:
-            tally = GuessTally(_ADDRESS, fields, now, self._limits.address)
+            tally = GuessTally(ADDRESS_TALLY, fields, now, self._limits.address)
             standing.judge(ADDRESS, tally)
             if not standing.wait:
                 tally.reserve(self._token, fields, now)
@@ -147,7 +151,8 @@ class Guess:
             if pair.offences and pair.blocked_until:
                 self._note_offender(pair, fields)
             if limits.account.logs and not self.standing.remembered:
-                GuessTally(_ACCOUNT, fields, now, limits.account).fail(self._token, fields, now)
+                account = GuessTally(ACCOUNT_TALLY, fields, now, limits.account)
+                account.fail(self._token, fields, now)
             return
         self.forgive(self._who, fields, now)
         self.cancel(fields, now)
@@ -161,7 +166,8 @@ class Guess:
 
     def end_address(self, fields: Fields, now: int) -> None:
         if self.outcome == FAILED:
-            GuessTally(_ADDRESS, fields, now, self._limits.address).fail(self._token, fields, now)
+            address = GuessTally(ADDRESS_TALLY, fields, now, self._limits.address)
+            address.fail(self._token, fields, now)
         else:
             self.cancel(fields, now)
 
@@ -169,7 +175,7 @@ class Guess:
         """Give the guess back, in either record, unless it went ahead without the store."""
         if self.outcome == FAILED:
             return
-        for family in (self._family, _ACCOUNT, _ADDRESS):
+        for family in (self._family, ACCOUNT_TALLY, ADDRESS_TALLY):
             if self._token and self._token in fields.get(family, b""):
                 GuessTally(family, fields, now).drop([self._token], fields)
 
@@ -178,9 +184,9 @@ class Guess:
         family = _pair(who.tag)
         if self.outcome == SUCCEEDED and fields.get(family):
             pair = GuessTally(family, fields, now)
-            if read_mark(fields, family + _OFFENDER)[1] in (b"", who.spelling):
+            if read_mark(fields, family + OFFENDER)[1] in (b"", who.spelling):
                 pair.forgiven_at = pair.offences = 0
-                fields.pop(family + _OFFENDER, None)
+                fields.pop(family + OFFENDER, None)
             pair.drop([self._token, *self._own_failures(pair)], fields)
 
     def _own_failures(self, pair: GuessTally) -> list[bytes]:
@@ -194,7 +200,7 @@ class Guess:
         ]
 
     def _note_offender(self, pair: GuessTally, fields: Fields) -> None:
-        family, offender = self._family + _OFFENDER, self._who.spelling
+        family, offender = self._family + OFFENDER, self._who.spelling
         alone = len(self._own_failures(pair)) == token_list.count(pair.failed)
         if not alone or read_mark(fields, family)[1] not in (b"", offender):
             offender = b"several"
@@ -204,7 +210,7 @@ class Guess:
 def inspect(who: Identity | None, fields: Fields, now: int) -> Standing:
     """Say how a user stands at one address, or at the worst of them if `who` is None."""
     pairs = [GuessTally(family, fields, now) for family in _pairs(who, fields)]
-    account = GuessTally(_ACCOUNT, fields, now)
+    account = GuessTally(ACCOUNT_TALLY, fields, now)
     standing = Standing(now, who is not None and _is_remembered(who, fields, now))
     standing.judge_user(pairs, account)
     standing.failures = sum(token_list.count(pair.failed) for pair in pairs)
@@ -215,7 +221,7 @@ def inspect(who: Identity | None, fields: Fields, now: int) -> Standing:
 
 
 def inspect_address(fields: Fields, now: int) -> Standing:
-    tally, standing = GuessTally(_ADDRESS, fields, now), Standing(now)
+    tally, standing = GuessTally(ADDRESS_TALLY, fields, now), Standing(now)
     standing.judge(ADDRESS, tally)
     standing.failures = token_list.count(tally.failed)
     return standing
@@ -223,13 +229,13 @@ def inspect_address(fields: Fields, now: int) -> Standing:
 
 def reset(who: Identity | None, fields: Fields, now: int) -> None:
     """Clear one pair, or all of them and the account. Remembered addresses stay."""
-    starts = (_PAIR, _ACCOUNT) if who is None else (_pair(who.tag),)
+    starts = (PAIR_TALLY, ACCOUNT_TALLY) if who is None else (_pair(who.tag),)
     for family in [family for family in fields if family.startswith(starts)]:
         del fields[family]
 
 
 def block(who: Identity | None, duration: int, fields: Fields, now: int) -> None:
-    tally = GuessTally(_ACCOUNT if who is None else _pair(who.tag), fields, now)
+    tally = GuessTally(ACCOUNT_TALLY if who is None else _pair(who.tag), fields, now)
     tally.blocked_until = max(tally.blocked_until, now + duration)
     _make_room(tally, fields, now)
     tally.save(fields)
@@ -246,13 +252,13 @@ def _sign(start: bytes, who: Identity) -> bytes:
 
 
 def _pair(tag: bytes) -> bytes:
-    return _PAIR + tag.hex().encode()
+    return PAIR_TALLY + tag.hex().encode()
 
 
 def _pairs(who: Identity | None, fields: Fields) -> list[bytes]:
     if who is not None:
         return [_pair(who.tag)]
-    return [each for each in fields if each.startswith(_PAIR) and not each.endswith(_OFFENDER)]
+    return [each for each in fields if is_pair(each)]
 
 
 def _make_room(pair: GuessTally, fields: Fields, now: int) -> None:
@@ -262,7 +268,7 @@ def _make_room(pair: GuessTally, fields: Fields, now: int) -> None:
         if len(others) >= MOST_PAIRS:
             lightest = min(others, key=lambda family: GuessTally(family, fields, now).weight())
             del fields[lightest]
-            fields.pop(lightest + _OFFENDER, None)
+            fields.pop(lightest + OFFENDER, None)
 
 
 def _remembered(fields: Fields, now: int) -> bytes:

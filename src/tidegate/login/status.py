@@ -6,8 +6,8 @@ import math
 import time
 from typing import NamedTuple
 
+from tidegate.algorithms.tallies import BY_BLOCK, BY_FAILURES, BY_FLIGHT
 from tidegate.login.guesses import ACCOUNT, ADDRESS, PAIR, USER, Standing
-from tidegate.login.tallies import BY_BLOCK, BY_FAILURES, BY_FLIGHT
 from tidegate.runtime.clock import SECOND
 
 _WHO = {

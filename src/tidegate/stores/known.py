@@ -14,7 +14,7 @@ from time import monotonic_ns
 from typing import Final, TypeVar, final
 
 from tidegate.algorithms.operations import Operation, Records
-from tidegate.algorithms.record import Key, expiry
+from tidegate.algorithms.record import Key, expiry, is_newer
 from tidegate.runtime.clock import SECOND
 from tidegate.runtime.native import mypyc_attr
 from tidegate.stores.digests import Digests
@@ -77,6 +77,8 @@ class KnownKeys(Records):
 
     def note(self, known: KnownKey, record: bytes, now: int) -> None:
         """Take note of what the store holds at its time `now`. Each store does, on every call."""
+        if is_newer(record):  # an outage could not start from it
+            return
         self._room -= len(record) - len(known.record)
         known.record, known.now, known.copied_to = record, now, 0
         if self._room < 0:

@@ -9,7 +9,7 @@ from typing import Final, final
 
 from tidegate.algorithms import token_list
 from tidegate.algorithms.meter import MAX_SPAN
-from tidegate.algorithms.record import BLOCKED, LIMITED, Fields, mark, read_mark
+from tidegate.algorithms.record import BLOCKED, LIMITED, MARK, Fields, mark, read_mark
 from tidegate.algorithms.token_list import ENTRY_SIZE
 from tidegate.runtime.clock import SECOND
 from tidegate.runtime.packing import read_one
@@ -17,6 +17,12 @@ from tidegate.runtime.packing import read_one
 BY_BLOCK: Final = "blocked"
 BY_FAILURES: Final = "failures"
 BY_FLIGHT: Final = "in flight"
+
+ACCOUNT_TALLY: Final = MARK + b"account"
+ADDRESS_TALLY: Final = MARK + b"address"
+PAIR_TALLY: Final = MARK + b"at-"
+OFFENDER: Final = b"-by"
+"""Follows a pair's family, in the mark that says which spelling earned its offences."""
 
 ABANDONED_AFTER: Final = 60 * SECOND
 """A guess this old lost its worker. It counts as failed, or a crash would buy a free guess."""
@@ -27,6 +33,14 @@ _unpack_head: Final = Struct("<QQHHI").unpack_from
 _HEAD_SIZE: Final = 24
 _RATE: Final = Struct("<IQ")
 _RATE_SIZE: Final = 12
+
+
+def is_pair(family: bytes) -> bool:
+    return family.startswith(PAIR_TALLY) and not family.endswith(OFFENDER)
+
+
+def is_tally(family: bytes) -> bool:
+    return family in (ACCOUNT_TALLY, ADDRESS_TALLY) or is_pair(family)
 
 
 @final
@@ -102,6 +116,18 @@ class GuessTally:
                 self.failed = token_list.add(self.failed, time, token)
         if other.offences > self.offences:
             self.offences, self.forgiven_at = other.offences, other.forgiven_at
+
+    def merge(self, copy: GuessTally, fields: Fields) -> None:
+        """Take in all that a copy of this tally has. A guess that failed in either has failed."""
+        self.absorb(copy)
+        guesses = {token: time for time, token in token_list.entries(copy.flying + self.flying)}
+        self.flying = b""
+        for token, time in guesses.items():
+            if token not in self.failed:
+                self.flying = token_list.add(self.flying, time, token)
+        self.blocked_until = max(self.blocked_until, copy.blocked_until)
+        self.layer = self.layer if self.layer.logs else copy.layer  # a bare block has no rates
+        self.save(fields)
 
     def weight(self) -> int:
         if self.blocked_until:

@@ -7,6 +7,8 @@ from statistics import mean
 import pytest
 
 from tests.support.overload import Loop, Pool, Shared, Simulation, about, computing, unlimited
+from tidegate.concurrency.cap import Cap
+from tidegate.concurrency.onset import Overload
 
 QUICK, SLOW = unlimited(about(0.02)), unlimited(about(1.5))
 MIXED = unlimited(lambda rng: rng.uniform(0.02, 1.5))
@@ -206,6 +208,15 @@ def test_a_trial_that_runs_out_of_time_leaves_no_high_cap():
     simulation.send(route, 37, end=3)
     simulation.send(route, 525, start=3)
     assert simulation.run(26).served(route, 23, 26)[1] < 0.6
+
+
+def test_a_failed_trial_that_runs_out_of_time_is_not_repeated_at_once():
+    simulation = Simulation(0)
+    cap = simulation.slots.cap = Cap(Overload(100, 0.05, 1.0, 0.5, 0, 0), 0, True, 0)
+    cap._has_failed, cap._trial_ends = True, 0
+    simulation.send(QUICK, 100)
+    simulation.run(1)
+    assert simulation.slots.cap is None and simulation.slots._onset.excused_until > 10
 
 
 def test_a_trial_does_not_hold_requests_for_ever():

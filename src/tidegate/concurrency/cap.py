@@ -105,7 +105,10 @@ class Cap:
     def take(self, work: object, priority: int, in_flight: int, now: float) -> bool:
         counted = self._counted
         if self.on_trial and now >= self._trial_ends:
-            self.on_trial, self.is_needed = False, self.is_needed and not self._has_failed
+            if self._has_failed:
+                self.is_needed = False
+            else:
+                self.on_trial = False
         if in_flight - len(counted) <= self._overload.usual_pile:
             self._drained = min(self._drained, now)
         # A trial is over sooner if it adds nothing to the queue that it is waiting out.

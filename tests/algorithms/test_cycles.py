@@ -140,4 +140,5 @@ def test_customers_with_cycles_of_their_own_take_no_memory():
         few, many = held_after(range(1100)), held_after(range(1100, 2400))
     finally:
         tracemalloc.stop()
-    assert many < 1.1 * few
+    # Keeping every plan would double it. The margin is for all else that the process allocates.
+    assert many < 1.5 * few

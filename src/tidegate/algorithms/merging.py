@@ -42,7 +42,7 @@ def impose(record: bytes, fields: Fields, now: int) -> None:
         if family == leases.LEASES:
             held = [*leases.expiries(fields, now).items(), *leases.expiries(others, now).items()]
             leases.write_expiries(fields, dict(sorted(held, key=lambda lease: lease[1])))
-        elif is_tally(family):
+        elif is_tally(family) and own != field:
             GuessTally(family, fields, now).merge(GuessTally(family, others, now), fields)
         elif isinstance(meter, Log) and own != field:
             charges = meter.charges(field_for(meter, fields, now), now)
